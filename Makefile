@@ -1,0 +1,95 @@
+# `make help` lists the targets. build, demo and test need only Go and make;
+# the others install their tools through scripts/install-tools.sh.
+
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.DEFAULT_GOAL := build
+MAKEFLAGS += --no-print-directory
+
+BINARY := bin/egress-guard
+VERSION ?= $(shell git describe --tags --dirty 2>/dev/null || echo devel)
+COMMIT ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null || echo unknown)
+LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
+
+FUZZTIME ?= 30s
+BENCHFLAGS ?=
+
+export CGO_ENABLED := 0
+export EGRESS_GUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/egress-guard
+export PATH := $(EGRESS_GUARD_CACHE)/bin:$(PATH):/usr/sbin:/sbin
+export EGRESS_GUARD_TEST_BINARY := $(CURDIR)/$(BINARY)
+
+# Only finished programs run as root, never the go command, so that root owns
+# nothing in the checkout or in Go's caches.
+AS_ROOT := $(CURDIR)/scripts/as-root.sh
+GO_TEST_AS_ROOT := go test -count=1 -exec '$(AS_ROOT)'
+TOOLS := scripts/install-tools.sh
+
+UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
+OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
+BUILD_TAGS := outside,bench,soak,k8s
+SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
+
+.PHONY: help
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+
+.PHONY: build
+build: ## Build bin/egress-guard, a static binary
+	go build -ldflags '$(LDFLAGS)' -o $(BINARY) ./cmd/egress-guard
+
+.PHONY: demo
+demo: build ## Watch a real call loop being stopped
+	@'$(AS_ROOT)' $(BINARY) demo
+
+.PHONY: test
+test: test-unit test-e2e ## Run the unit and real-kernel tests
+
+.PHONY: test-all
+test-all: test test-outside test-race test-vm ## Also run test-outside, test-race and test-vm
+
+.PHONY: test-unit
+test-unit: ## Run the tests that need no root
+	go test $(UNIT_PACKAGES)
+
+.PHONY: test-e2e
+test-e2e: build ## Drive the binary on this machine's kernel
+	$(GO_TEST_AS_ROOT) ./tests/e2e
+
+.PHONY: test-outside
+test-outside: build ## Test with real runtimes, servers and conformance suites
+	$(TOOLS) outside
+	$(GO_TEST_AS_ROOT) -tags outside $(OUTSIDE_PACKAGES)
+
+.PHONY: test-race
+test-race: ## Run the unit tests under the race detector
+	$(TOOLS) race
+	CGO_ENABLED=1 go test -race $(UNIT_PACKAGES)
+
+.PHONY: fuzz
+fuzz: ## Run every fuzz target for FUZZTIME
+	scripts/fuzz.sh $(FUZZTIME)
+
+.PHONY: generate
+generate: ## Compile bpf/ into the objects under loader/
+	$(TOOLS) bpf
+	go generate ./loader
+
+.PHONY: check-generated
+check-generated: generate ## Fail if the committed objects do not match the C
+	@stale=$$(git status --porcelain -- 'loader/*_bpfel*'); \
+	if [ -n "$$stale" ]; then \
+		printf '%s\n' "$$stale" 'These files did not match bpf/. They are rebuilt now: commit them.' >&2; \
+		exit 1; \
+	fi
+
+.PHONY: lint
+lint: ## Run go vet, golangci-lint and shellcheck
+	$(TOOLS) lint
+	go vet -tags $(BUILD_TAGS) ./...
+	golangci-lint run --build-tags $(BUILD_TAGS) ./...
+	shellcheck $(SCRIPTS)
+
+.PHONY: clean
+clean: ## Remove what was built
+	rm -rf bin dist
