@@ -30,6 +30,7 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newCACommand(),
 		newVersionCommand(),
 	)
 	return root

@@ -193,7 +193,9 @@ func TestWatchFollowsASecretMount(t *testing.T) {
 			log     bytes.Buffer
 			changes atomic.Int32
 		)
-		go func() { check(a.Watch(t.Context(), slog.New(slog.NewTextHandler(&log, nil)), func() { changes.Add(1) })) }()
+		go func() {
+			check(a.Watch(t.Context(), slog.New(slog.NewTextHandler(&log, nil)), func() { changes.Add(1) }))
+		}()
 
 		swap(writeDir(t, files{"broken", "broken"}))
 		if err := trusted(first, must(a.Leaf("f", "a.test")), "a.test"); err != nil || strings.Count(log.String(), "cannot reload") != 1 {
