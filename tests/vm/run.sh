@@ -1,0 +1,113 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+usage() {
+	cat <<'END'
+Usage: tests/vm/run.sh [OPTION]... [--] COMMAND [ARG]...
+
+Boots a Debian kernel under QEMU and runs COMMAND there as root, in the current
+directory. Its output and exit status become ours. It needs no root on the host.
+
+The VM sees the host's files, but its changes to them stay in its memory. It has
+no network device. Kernel modules load on demand. COMMAND gets PATH and every
+EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
+
+  --kernel SERIES   6.1 or 6.12 (default 6.12)
+  --memory SIZE     default 2G
+  --cpus N          default 1
+  --timeout TIME    give up after this long, with status 124 (default 30m)
+  --share DIR       let changes in DIR reach the host; may be repeated
+  --copy FILE       copy a program to /run/vm/bin, which is in memory and first
+                    on PATH; may be repeated
+  --env NAME=VALUE  set a variable; may be repeated
+END
+}
+
+kernel=6.12 memory=2G cpus=1 timeout=30m shares=() copies=() variables=()
+while [[ ${1-} == -* ]]; do
+	case $1 in
+	--kernel) kernel=$2 ;;
+	--memory) memory=$2 ;;
+	--cpus) cpus=$2 ;;
+	--timeout) timeout=$2 ;;
+	--share) shares+=("$(realpath -e "$2")") ;;
+	--copy) copies+=("$(realpath -es "$2")") ;;
+	--env) variables+=("$2") ;;
+	-h | --help) usage && exit ;;
+	--) shift && break ;;
+	*) usage >&2 && exit 2 ;;
+	esac
+	shift 2
+done
+(($#)) || { usage >&2 && exit 2; }
+
+here=$(dirname "$0")
+"$here/../../scripts/install-tools.sh" vm >&2
+kernel_dir=$("$here/fetch-kernel.sh" "$kernel")
+
+job=$(mktemp -d)
+qemu_pid=
+trap '[[ -z $qemu_pid ]] || kill "$qemu_pid"; rm -rf "$job"' EXIT
+
+# /dev/kvm can exist on a machine whose processor cannot back it.
+if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+	qemu=(-accel kvm -cpu host)
+else
+	# An old processor: emulated AVX and string instructions are slower than the
+	# plain loops that they replace.
+	qemu=(-accel tcg -cpu 'Westmere,+rdrand')
+	variables=(EGRESS_GUARD_TEST_SLOW=1 "${variables[@]}")
+fi
+for name in "${!EGRESS_GUARD_@}"; do
+	variables=("$name=${!name}" "${variables[@]}")
+done
+
+export_dir() {
+	qemu+=(-virtfs "local,mount_tag=$1,path=${2//,/,,},security_model=none,multidevs=remap${3:+,$3}")
+}
+export_dir host / readonly=on
+export_dir job "$job"
+
+# The job runs as process 1, which reaps orphans while it waits for COMMAND.
+{
+	echo 'set -e; PATH=/usr/sbin:/usr/bin:/sbin:/bin'
+	echo "mkdir -p /lib/modules; /run/vm/busybox mount --bind ${kernel_dir@Q}/modules /lib/modules"
+	for i in "${!shares[@]}"; do
+		export_dir "share$i" "${shares[i]}"
+		echo "/run/vm/busybox mount -t 9p -o trans=virtio,msize=512000,cache=mmap share$i ${shares[i]@Q}"
+	done
+	((${#copies[@]} == 0)) || echo "cp ${copies[*]@Q} /run/vm/bin/"
+	echo "cd ${PWD@Q}; ulimit -n 1048576; status=0"
+	echo 'exec 3<>/dev/hvc0; stty -opost <&3'
+	echo "env -i HOME=/root PATH=/run/vm/bin:${PATH@Q} ${variables[*]@Q} ${*@Q} </dev/null >&3 2>&3 3>&- || status=\$?"
+	echo "echo \$status >/run/vm/job/status; exec /run/vm/busybox poweroff -f"
+} >"$job/main"
+{
+	cat "$kernel_dir/boot.cpio"
+	echo init | cpio --quiet -o -H newc -R 0:0 -D "$here"
+} >"$job/initramfs"
+
+# Hardening and self-tests cost dearly under emulation, and guard nothing here.
+cmdline='console=ttyS0 quiet panic=-1 oops=panic mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests'
+cmdline+=' audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog'
+
+# Output goes through a file, because QEMU drops what a full pipe will not take.
+touch "$job/output"
+timeout --foreground "$timeout" qemu-system-x86_64 "${qemu[@]}" -m "$memory" -smp "$cpus" \
+	-nodefaults -display none -nic none -no-reboot \
+	-kernel "$kernel_dir/vmlinuz" -initrd "$job/initramfs" -append "$cmdline" \
+	-serial "file:$job/console" \
+	-device virtio-serial-pci -chardev "file,id=output,path=$job/output" -device virtconsole,chardev=output &
+qemu_pid=$!
+tail -n +1 -f -s 0.1 --pid "$qemu_pid" "$job/output" &
+qemu_status=0
+wait "$qemu_pid" || qemu_status=$?
+qemu_pid=
+wait
+
+if [[ ! -s $job/status ]]; then
+	echo "the VM ended before the command did; its console:" >&2
+	tail -n 60 "$job/console" >&2
+	exit $((qemu_status ? qemu_status : 125))
+fi
+exit "$(<"$job/status")"

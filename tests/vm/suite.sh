@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs bin/e2e.test against bin/egress-guard on each kernel, side by side; make
+# test-vm builds both. 6.1 has only clsact, and 6.12 has TCX. Arguments go to the
+# test binary.
+set -euo pipefail
+cd "$(dirname "$0")/../e2e"
+
+read -ra kernels <<<"${KERNELS:-6.1 6.12}"
+
+suite() {
+	../vm/run.sh --kernel "$kernel" --memory 4G --timeout 21m \
+		--copy ../../bin/e2e.test --copy ../../bin/egress-guard \
+		--env EGRESS_GUARD_TEST_BINARY=/run/vm/bin/egress-guard \
+		e2e.test -test.timeout 20m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
+}
+
+../../scripts/install-tools.sh vm
+declare -A pids
+for kernel in "${kernels[@]}"; do
+	suite "$@" &
+	pids[$kernel]=$!
+done
+
+status=0
+for kernel in "${kernels[@]}"; do
+	if wait "${pids[$kernel]}"; then
+		echo "Linux $kernel: passed, after ${SECONDS}s"
+	else
+		echo "Linux $kernel: FAILED, after ${SECONDS}s"
+		status=1
+	fi
+done
+exit "$status"
