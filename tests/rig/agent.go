@@ -1,0 +1,184 @@
+package rig
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+)
+
+// MetricsAddr is where an agent serves its metrics, inside its node.
+const MetricsAddr = "127.0.0.1:9464"
+
+// AgentCgroup is the cgroup of a node in which its agents run.
+const AgentCgroup = "/egress-guard"
+
+// Agent is a process of "egress-guard run".
+type Agent struct {
+	*Process
+	node  *Node
+	flags []string
+}
+
+// Start runs an agent with further flags, and waits until it is ready.
+func (n *Node) Start(flags ...string) *Agent {
+	n.t.Helper()
+	agent := n.Launch(flags...)
+	agent.AwaitReady()
+	return agent
+}
+
+// Launch runs an agent with further flags, and does not wait for it.
+func (n *Node) Launch(flags ...string) *Agent {
+	n.t.Helper()
+	agent := n.LaunchCommand(n.Command(append([]string{"run"}, flags...)...))
+	agent.flags = flags
+	return agent
+}
+
+// LaunchCommand is Launch for a command that the test has adjusted.
+func (n *Node) LaunchCommand(cmd *exec.Cmd) *Agent {
+	n.t.Helper()
+	agent := &Agent{Process: spawn(n.t, cmd, n.Host, n.MakeCgroup(AgentCgroup)), node: n}
+	n.t.Cleanup(func() {
+		if logs := agent.Logs(); strings.Contains(logs, "\ngoroutine ") {
+			n.t.Errorf("the agent panicked:\n%s", logs[:min(len(logs), 8<<10)])
+		}
+	})
+	return agent
+}
+
+// AwaitReady waits until /readyz answers 200.
+func (a *Agent) AwaitReady() {
+	a.t.Helper()
+	Eventually(a.t, "the agent is ready", func() bool {
+		a.t.Helper()
+		if !a.Running() {
+			a.t.Fatalf("the agent ended before it was ready: %v", a.cmd.ProcessState)
+		}
+		reply, err := a.Fetch("/readyz")
+		return err == nil && reply.Status == http.StatusOK
+	})
+}
+
+// Stop sends SIGTERM, and waits for the agent to exit with 0.
+func (a *Agent) Stop() {
+	a.t.Helper()
+	a.Signal(syscall.SIGTERM)
+	a.Success()
+}
+
+// Upgrade starts a successor with the same flags, and returns it once this
+// agent has left by itself.
+func (a *Agent) Upgrade() *Agent {
+	a.t.Helper()
+	next := a.node.Launch(a.flags...)
+	Eventually(a.t, "one of two agents leaves", func() bool { return !a.Running() || !next.Running() })
+	next.AwaitReady()
+	a.Success()
+	return next
+}
+
+// Logs returns what the agent has logged so far.
+func (a *Agent) Logs() string { return a.Stderr() }
+
+// Fetch gets a path from the metrics address.
+func (a *Agent) Fetch(path string) (Reply, error) {
+	transport := &http.Transport{DialContext: a.node.DialContext, DisableKeepAlives: true, DisableCompression: true}
+	return Fetch(&http.Client{Transport: transport, Timeout: Patience}, "http://"+MetricsAddr+path, Untraced)
+}
+
+// Metrics is one scrape, by the metric's name.
+type Metrics map[string]*dto.MetricFamily
+
+// Metrics scrapes the agent.
+func (a *Agent) Metrics() Metrics {
+	a.t.Helper()
+	reply, err := a.Fetch("/metrics")
+	Check(a.t, err)
+	if reply.Status != http.StatusOK {
+		a.t.Fatalf("/metrics: %d %s", reply.Status, reply.Body)
+	}
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(strings.NewReader(reply.Body))
+	Check(a.t, err)
+	return families
+}
+
+// Sum adds up the series of a counter or gauge that have every one of labels,
+// each written as name=value.
+func (m Metrics) Sum(name string, labels ...string) int {
+	var sum float64
+	for _, series := range m[name].GetMetric() {
+		matched := 0
+		for _, label := range series.GetLabel() {
+			if slices.Contains(labels, label.GetName()+"="+label.GetValue()) {
+				matched++
+			}
+		}
+		if matched == len(labels) {
+			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue()
+		}
+	}
+	return int(sum)
+}
+
+// Series returns how many series the scrape has.
+func (m Metrics) Series() (count int) {
+	for _, family := range m {
+		count += len(family.GetMetric())
+	}
+	return count
+}
+
+// Metric scrapes the agent for one [Metrics.Sum].
+func (a *Agent) Metric(name string, labels ...string) int {
+	a.t.Helper()
+	return a.Metrics().Sum(name, labels...)
+}
+
+// AwaitMetric waits until Metric returns want.
+func (a *Agent) AwaitMetric(want int, name string, labels ...string) {
+	a.t.Helper()
+	Await(a.t, fmt.Sprint(name, labels), func() int { return a.Metric(name, labels...) }, want)
+}
+
+// Requests returns how many of a function's requests met a decision, such as "allowed".
+func (a *Agent) Requests(function, decision string) int {
+	a.t.Helper()
+	return a.Metric("egress_guard_requests_total", "function="+function, "decision="+decision)
+}
+
+// Descriptors returns how many descriptors the process has open.
+func (p *Process) Descriptors() int {
+	p.t.Helper()
+	entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", p.PID))
+	Check(p.t, err)
+	return len(entries)
+}
+
+// Threads returns how many threads the process has.
+func (p *Process) Threads() int { p.t.Helper(); return p.status("Threads") }
+
+// Memory returns the resident size of the process, in bytes.
+func (p *Process) Memory() int { p.t.Helper(); return p.status("VmRSS") << 10 }
+
+// PeakMemory returns the largest that Memory has been.
+func (p *Process) PeakMemory() int { p.t.Helper(); return p.status("VmHWM") << 10 }
+
+func (p *Process) status(field string) (value int) {
+	p.t.Helper()
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))
+	Check(p.t, err)
+	_, rest, _ := strings.Cut(string(text), "\n"+field+":")
+	_, err = fmt.Sscan(rest, &value)
+	Check(p.t, err)
+	return value
+}
