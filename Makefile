@@ -13,6 +13,7 @@ LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
 
 FUZZTIME ?= 30s
 BENCHFLAGS ?=
+VMFLAGS ?=
 
 export CGO_ENABLED := 0
 export EGRESS_GUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/egress-guard
@@ -65,6 +66,11 @@ test-outside: build ## Test with real runtimes, servers and conformance suites
 test-race: ## Run the unit tests under the race detector
 	$(TOOLS) race
 	CGO_ENABLED=1 go test -race $(UNIT_PACKAGES)
+
+.PHONY: test-vm
+test-vm: build ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
+	go test -c -ldflags '-s -w' -o bin/e2e.test ./tests/e2e
+	tests/vm/suite.sh $(VMFLAGS)
 
 .PHONY: fuzz
 fuzz: ## Run every fuzz target for FUZZTIME
