@@ -31,6 +31,7 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 	})
 	root.AddCommand(
 		newCACommand(),
+		newDemoCommand(),
 		newVersionCommand(),
 	)
 	return root

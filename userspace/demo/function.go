@@ -1,0 +1,71 @@
+package demo
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"time"
+)
+
+// call is one request from a function to the other, and how it was answered.
+type call struct {
+	From, To string
+	Status   int
+	Detail   string
+}
+
+// Function is the body of one of the demo's two processes. It serves on the
+// listener that it inherits as descriptor 3, and answers each request by calling
+// its peer. It knows nothing of the guard: it only passes traceparent on.
+func Function(ctx context.Context, name, peer, peerAddr string) error {
+	listener, err := net.FileListener(os.NewFile(3, "listener"))
+	if err != nil {
+		return fmt.Errorf("only 'egress-guard demo' starts this command: %w", err)
+	}
+	// A connection from before the agent started would stay unguarded.
+	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+
+	server := &http.Server{ReadHeaderTimeout: time.Minute}
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var calls loop
+		if depth, _ := strconv.Atoi(r.FormValue("depth")); depth < cutoff {
+			url := fmt.Sprintf("http://%s/?depth=%d", peerAddr, depth+1)
+			answer, err := get(r.Context(), client, url, r.Header.Get("traceparent"))
+			if err != nil {
+				answer = reply{status: http.StatusBadGateway, Detail: err.Error()}
+			}
+			calls = append(loop{{name, peer, answer.status, answer.Detail}}, answer.Calls...)
+		}
+		_ = json.NewEncoder(w).Encode(reply{Calls: calls})
+	})
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	return server.Serve(listener)
+}
+
+// reply is a function's answer, with the calls that the request set off, or the
+// guard's, with its reason.
+type reply struct {
+	Calls  loop   `json:"calls"`
+	Detail string `json:"detail,omitempty"`
+	status int
+}
+
+func get(ctx context.Context, client *http.Client, url, traceparent string) (reply, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return reply{}, err
+	}
+	request.Header.Set("traceparent", traceparent)
+	response, err := client.Do(request)
+	if err != nil {
+		return reply{}, err
+	}
+	defer response.Body.Close()
+	answer := reply{status: response.StatusCode}
+	err = json.NewDecoder(response.Body).Decode(&answer)
+	return answer, err
+}
