@@ -1,0 +1,66 @@
+package limiter
+
+import (
+	"context"
+	"time"
+)
+
+const (
+	// batch is the most entries that are removed under one hold of the lock.
+	batch = 256
+	// pause is the rest between batches. It is a sleep, since runtime.Gosched
+	// would not let a busy scheduler poll the network.
+	pause = 20 * time.Microsecond
+)
+
+// Sweep removes expired entries every interval, and gives their memory back,
+// until ctx ends. interval must be positive.
+func (t *Table) Sweep(ctx context.Context, interval time.Duration) {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			t.sweep(ctx)
+		}
+	}
+}
+
+func (t *Table) sweep(ctx context.Context) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now, steps := t.now(), 0
+	step := func() {
+		if steps++; steps%batch == 0 {
+			t.yield()
+		}
+	}
+	for key, a := range t.accounts {
+		if a.Global.End <= now {
+			t.closeWindow(&a.Global, Global, key.Function)
+		}
+		if a.Total.End <= now {
+			t.closeWindow(&a.Total, Total, key.Function)
+		}
+		if *a == (account{}) {
+			delete(t.accounts, key)
+		}
+		step()
+	}
+	for s := t.traces.expired(now); s != 0 && ctx.Err() == nil; s = t.traces.expired(now) {
+		t.forget(s)
+		step()
+	}
+	for t.traces.trim() {
+		t.yield()
+	}
+}
+
+// yield lets waiting charges have the lock, which the caller holds.
+func (t *Table) yield() {
+	t.mu.Unlock()
+	time.Sleep(pause)
+	t.mu.Lock()
+}
