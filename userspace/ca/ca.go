@@ -27,6 +27,8 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"time"
+
+	"egress-guard/userspace/throttle"
 )
 
 // The files of a CA directory.
@@ -42,9 +44,9 @@ const (
 
 // An Authority signs leaf certificates. It is safe for concurrent use.
 type Authority struct {
-	dir        string
-	signer     atomic.Pointer[signer]
-	allowances allowances
+	dir    string
+	signer atomic.Pointer[signer]
+	mints  *throttle.Throttle
 }
 
 // Open reads the CA in dir.
@@ -57,7 +59,7 @@ func Open(dir string) (*Authority, error) {
 	if err != nil {
 		return nil, fmt.Errorf("CA in %s: %w", dir, err)
 	}
-	a := &Authority{dir: dir}
+	a := &Authority{dir: dir, mints: throttle.New(mintRate, mintBurst)}
 	a.signer.Store(s)
 	return a, nil
 }
@@ -76,7 +78,7 @@ func (a *Authority) Leaf(function, host string) (*tls.Certificate, error) {
 	if leaf := s.leaves.get(host); leaf != nil {
 		return leaf, nil
 	}
-	if !a.allowances.spend(function) {
+	if !a.mints.Allow(function) {
 		return nil, ErrTooManyNames
 	}
 	leaf, err := s.mint(host)

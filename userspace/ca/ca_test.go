@@ -237,7 +237,7 @@ func TestMintingIsLimitedPerFunction(t *testing.T) {
 		a := must(Open(newDir(t, "test")))
 		must(a.Leaf("flood", "cached.test"))
 		for range mintBurst - 1 {
-			a.allowances.spend("flood")
+			a.mints.Allow("flood")
 		}
 		if _, err := a.Leaf("flood", "new.test"); !errors.Is(err, ErrTooManyNames) {
 			t.Errorf("past the allowance: %v", err)
@@ -245,11 +245,7 @@ func TestMintingIsLimitedPerFunction(t *testing.T) {
 		must(a.Leaf("flood", "cached.test"))
 		must(a.Leaf("neighbour", "neighbour.test"))
 
-		time.Sleep(mintBurst / mintRate * time.Second)
-		must(a.Leaf("third", "third.test"))
-		if n := len(a.allowances.byFunction); n != 1 {
-			t.Errorf("%d allowances are kept, want only the one in use", n)
-		}
+		time.Sleep(time.Second)
 		must(a.Leaf("flood", "new.test"))
 	})
 }

@@ -3,16 +3,14 @@ package ca
 import (
 	"crypto/tls"
 	"errors"
-	"maps"
 	"sync"
 	"time"
-
-	"golang.org/x/time/rate"
 )
 
 const (
 	maxLeaves = 4096
-	// A function may have mintBurst leaves made at once, and mintRate a second after that.
+	// A function may have mintBurst leaves made at once, and mintRate a second after
+	// that. This also bounds how fast it can push its neighbours' out of the cache.
 	mintBurst = 1000
 	mintRate  = 20
 )
@@ -50,27 +48,4 @@ func (c *leafCache) put(host string, cert *tls.Certificate) {
 		delete(c.byHost, victim)
 	}
 	c.byHost[host] = cert
-}
-
-// allowances limits how fast each function can have leaves made, and thereby
-// how fast it can push its neighbours' leaves out of the cache.
-type allowances struct {
-	mu         sync.Mutex
-	byFunction map[string]*rate.Limiter
-}
-
-func (a *allowances) spend(function string) bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.byFunction == nil {
-		a.byFunction = make(map[string]*rate.Limiter)
-	}
-	allowance := a.byFunction[function]
-	if allowance == nil {
-		// A full allowance is as good as none, so functions that have gone leave nothing.
-		maps.DeleteFunc(a.byFunction, func(_ string, l *rate.Limiter) bool { return l.Tokens() >= mintBurst })
-		allowance = rate.NewLimiter(mintRate, mintBurst)
-		a.byFunction[function] = allowance
-	}
-	return allowance.Allow()
 }
