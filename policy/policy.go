@@ -1,0 +1,156 @@
+// Package policy reads, validates, matches and watches policy files. It knows
+// nothing of the kernel or of sockets.
+//
+// [Parse] turns one file into a [Policy], which says what is steered
+// ([Policy.Steers]), what is decrypted ([Policy.Inspects]) and which [Rule] a
+// request meets ([Policy.Match], on a URL from [AppendURL]). A [Set] holds the
+// policies in force, and says which one selects a cgroup or a pod. A [Dir]
+// produces a Set from a directory, and another whenever the directory changes.
+//
+// Policies and Sets are immutable and safe for concurrent use. They carry
+// indexes, so they must come from this package and not from a struct literal.
+//
+// The reader is strict, because a mistake that it let through would be a limit
+// silently off. The price is that a file written for a later release, with a
+// key that this one does not know, is refused rather than partly applied.
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Limits of the file format. A file past any of them is an error.
+const (
+	MaxFileSize = 256 << 10
+	MaxRules    = 1000
+	MaxListLen  = 1024 // cgroups, ports, CIDRs, hosts, labels and containers
+	MaxBudget   = 1_000_000_000
+	MinTTL      = time.Millisecond
+	MaxTTL      = 30 * 24 * time.Hour
+
+	maxNameLen    = 253
+	maxPatternLen = 4096
+)
+
+// Unlimited is the value of a budget that never refuses.
+const Unlimited = -1
+
+// A Policy is one valid file, with its defaults applied.
+type Policy struct {
+	File string
+	// Key names the function. When it is empty, each selected cgroup or
+	// workload is a function of its own: see [Selection].
+	Key string
+
+	// Exactly one of Cgroups and Pods is set. Cgroups holds clean paths or
+	// globs that begin with a slash.
+	Cgroups  []string
+	Pods     *PodSelector
+	Priority int
+
+	Observe bool // mode: observe
+	Rules   []Rule
+
+	Skip, Only     Destinations
+	Inspect        []string // lower-case names, "*.name" and addresses
+	ReceivedTraces bool     // traces: received
+	DenyWhenDown   bool     // onAgentDown: deny
+
+	matcher       matcher
+	selectorLines []int // one for each of Cgroups, or one for Pods
+	inspectLine   int
+}
+
+// A PodSelector selects the containers that meet all of its conditions.
+type PodSelector struct {
+	Namespace  string // a name or a glob; "*" when the file gives none
+	Labels     map[string]string
+	Containers []string // empty: all of them
+	KeyLabel   string
+}
+
+// Destinations is a skip or an only list. Both slices are sorted and free of
+// repeats, and the prefixes are masked and unmapped.
+type Destinations struct {
+	Ports []uint16
+	CIDRs []netip.Prefix
+}
+
+// A Rule gives the budgets of the requests whose URL it matches.
+type Rule struct {
+	Matches string
+	TTL     time.Duration
+	Counter string // empty: the default, [Selection.Scope]
+	Budget  Budget
+	Line    int
+}
+
+// A Budget holds a rule's four limits. Each is 0 or more, or [Unlimited].
+type Budget struct {
+	Local    int64 // per trace and window
+	Global   int64 // untraced, per function and window
+	Total    int64 // traced or not, per function and window
+	Lifetime int64 // per trace, with no reset
+}
+
+// An Error is a fault in a policy file. Its message says how to mend it.
+type Error struct {
+	File    string `json:"file"`
+	Line    int    `json:"line,omitempty"` // 0: the file as a whole
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string {
+	if e.Line == 0 {
+		return e.File + ": " + e.Message
+	}
+	return e.File + ":" + strconv.Itoa(e.Line) + ": " + e.Message
+}
+
+// Match returns the first rule whose pattern is found in url, or nil. It does
+// not allocate.
+func (p *Policy) Match(url []byte) *Rule {
+	if i := p.matcher.first(url); i >= 0 {
+		return &p.Rules[i]
+	}
+	return nil
+}
+
+// Steers reports whether a connection to dst goes through the agent.
+func (p *Policy) Steers(dst netip.AddrPort) bool {
+	port, addr := dst.Port(), dst.Addr().Unmap().WithZone("")
+	holdsAddr := func(prefix netip.Prefix) bool { return prefix.Contains(addr) }
+
+	if slices.Contains(p.Skip.Ports, port) || slices.ContainsFunc(p.Skip.CIDRs, holdsAddr) {
+		return false
+	}
+	return (len(p.Only.Ports) == 0 || slices.Contains(p.Only.Ports, port)) &&
+		(len(p.Only.CIDRs) == 0 || slices.ContainsFunc(p.Only.CIDRs, holdsAddr))
+}
+
+// Inspects reports whether tls.inspect covers host, a name or an address with
+// no port. "*.example.com" covers every name below example.com, at any depth,
+// but not example.com itself.
+func (p *Policy) Inspects(host string) bool {
+	if len(p.Inspect) == 0 {
+		return false
+	}
+	host = canonicalHost(host)
+	return slices.ContainsFunc(p.Inspect, func(pattern string) bool {
+		if suffix, ok := strings.CutPrefix(pattern, "*"); ok {
+			return len(host) > len(suffix) && strings.HasSuffix(host, suffix)
+		}
+		return host == pattern
+	})
+}
+
+func canonicalHost(host string) string {
+	if addr, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
+		return addr.Unmap().String()
+	}
+	return strings.TrimSuffix(strings.ToLower(host), ".")
+}
