@@ -18,8 +18,7 @@ func (t *Table) decide(c *Charge, s *Shared, at place, now instant) Verdict {
 		fresh entry // stands for a trace that is not in the table
 		e     = &fresh
 	)
-	// A budget of 0 admits none, and needs no room to say so.
-	overflow := at.full && c.Limits.Local != 0 && c.Limits.Lifetime != 0
+	overflow := at.overflows(c)
 	traced := !c.Trace.IsZero() && !overflow
 
 	a := t.account(c)

@@ -231,9 +231,8 @@ func (t *Table) TakeOver(conn net.Conn) error {
 
 func (t *Table) receiveCounts(conn net.Conn, decoder *gob.Decoder) error {
 	receive := func(message any) error {
-		if err := conn.SetReadDeadline(time.Now().Add(handOverTimeout)); err != nil {
-			return err
-		}
+		// This fails only on a closed conn, of which a read cannot hang.
+		_ = conn.SetReadDeadline(time.Now().Add(handOverTimeout))
 		err := decoder.Decode(message)
 		if errors.Is(err, io.EOF) {
 			return io.ErrUnexpectedEOF
@@ -267,7 +266,7 @@ func (t *Table) receiveCounts(conn net.Conn, decoder *gob.Decoder) error {
 			return err
 		}
 		if p.Last {
-			_ = conn.SetReadDeadline(time.Time{}) // fails only if the old agent has gone since
+			_ = conn.SetReadDeadline(time.Time{})
 			return nil
 		}
 	}

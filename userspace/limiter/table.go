@@ -95,12 +95,12 @@ func (t *Table) settle(c *Charge, s *Shared) Verdict {
 // A Presence is the state of a trace in a table.
 type Presence uint8
 
-// The states of a trace.
+// The states of a trace. An untraced charge is Absent.
 const (
-	Absent  Presence = iota // and there is room for it
-	NoRoom                  // absent, and it would be charged as untraced
-	Present                 // remembered for a TTL after its last request
-	Waiting                 // remembered for longer: see Counter.Hold
+	Absent  Presence = iota
+	NoRoom           // absent, and it would be charged as untraced
+	Present          // remembered for a TTL after its last request
+	Waiting          // remembered for longer: see Counter.Hold
 )
 
 // Probe returns the state of c's trace, without charging it.
@@ -108,7 +108,7 @@ func (t *Table) Probe(c Charge) Presence {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch at, _ := t.locate(&c); {
-	case at.full:
+	case at.overflows(&c):
 		return NoRoom
 	case at.slot == 0:
 		return Absent
@@ -125,6 +125,12 @@ func (t *Table) now() instant { return time.Since(t.epoch) }
 type place struct {
 	slot slot
 	full bool
+}
+
+// overflows reports whether c is charged as untraced for want of room. A budget
+// of 0 admits none, and needs no room to say so.
+func (at place) overflows(c *Charge) bool {
+	return at.full && c.Limits.Local != 0 && c.Limits.Lifetime != 0
 }
 
 // locate finds the place of c's trace, and the time at which that holds. When
