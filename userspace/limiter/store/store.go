@@ -1,0 +1,130 @@
+// Package store shares budgets between nodes through Valkey or Redis:
+// standalone, behind Sentinel, or a Cluster.
+//
+// A [Store] stands in front of the node's [limiter.Table]. Each charge is one
+// Lua script on the server, and is then settled in the table, which therefore
+// knows what this node has spent and never lets it exceed one budget. A budget
+// that the server has refused is refused from memory until it resets.
+//
+// The server must never take traffic down. A charge that fails, or misses its
+// deadline, is decided by the table alone. After a few of those the server is
+// away: nothing waits for it until a probe in the background passes again.
+// Meanwhile each node admits up to one budget; docs/shared-store.md has the
+// bounds and the stored format.
+package store
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/trace"
+)
+
+// A Store is a limiter.Limiter whose counts are shared. It is also a
+// prometheus.Collector.
+type Store struct {
+	table   *limiter.Table
+	config  config
+	spent   spentBudgets
+	metrics metrics
+
+	server atomic.Pointer[server] // nil while away
+
+	mu       sync.Mutex
+	status   Status
+	failures int    // since a probe last passed
+	suspect  string // the hash tag of the last failure: where to probe
+	closed   bool
+
+	stop context.CancelFunc
+}
+
+// Open returns a Store in front of table. It fails only for bad options: if the
+// server does not answer within a short wait, the Store starts without it.
+func Open(table *limiter.Table, options Options) (*Store, error) {
+	config, err := options.parse()
+	if err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Store{
+		table:   table,
+		config:  config,
+		metrics: newMetrics(),
+		status:  Status{Address: config.address},
+		suspect: "probe",
+		stop:    stop,
+	}
+	tried := make(chan struct{})
+	go s.monitor(ctx, sync.OnceFunc(func() { close(tried) }))
+	select {
+	case <-tried:
+	case <-time.After(config.connectTimeout()):
+		s.markAway(errors.New("no answer"))
+	}
+	return s, nil
+}
+
+// Close disconnects, in the background. Later charges are decided by the table.
+func (s *Store) Close() {
+	s.stop()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed = true
+	if server := s.server.Swap(nil); server != nil {
+		server.close()
+	}
+}
+
+// Len returns the number of traces in the node's table.
+func (s *Store) Len() int { return s.table.Len() }
+
+// Cap returns the capacity of the node's table. It also bounds the keys that a
+// node makes on the server, since a trace with no room is charged as untraced.
+func (s *Store) Cap() int { return s.table.Cap() }
+
+// OnClose is [limiter.Table.OnClose].
+func (s *Store) OnClose(f func(limiter.ClosedWindow)) { s.table.OnClose(f) }
+
+// Charge implements limiter.Limiter. It blocks for at most Options.Timeout.
+func (s *Store) Charge(c limiter.Charge) limiter.Verdict {
+	presence := s.table.Probe(c)
+	if presence == limiter.NoRoom {
+		c.Trace = trace.ID{}
+	}
+	// The server must hear that a trace was told to wait, or it would forget
+	// the trace's lifetime count during that wait.
+	mustTell := presence == limiter.Present && c.Limits.Lifetime != policy.Unlimited
+
+	v := s.table.Settle(c, s.ask(&c, mustTell))
+	v.Overflow = v.Overflow || presence == limiter.NoRoom
+	return v
+}
+
+// ask returns the shared decision, or the zero one to leave it to the table.
+func (s *Store) ask(c *limiter.Charge, mustTell bool) limiter.Shared {
+	known := s.spent.lookup(c, time.Now())
+	server := s.server.Load()
+	if server != nil && (known.Spent == 0 || mustTell && known.Spent != limiter.Lifetime) {
+		start := time.Now()
+		a, failed := server.charge(*c)
+		if failed == nil {
+			s.metrics.latency.Observe(time.Since(start).Seconds())
+			s.metrics.byStore.Inc()
+			s.spent.remember(c, a)
+			return a.Shared
+		}
+		s.fail(server, failed)
+	}
+	if known.Spent != 0 {
+		s.metrics.byCache.Inc()
+	} else {
+		s.metrics.byTable.Inc()
+	}
+	return known
+}
