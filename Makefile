@@ -72,6 +72,14 @@ test-vm: build ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
 	go test -c -ldflags '-s -w' -o bin/e2e.test ./tests/e2e
 	tests/vm/suite.sh $(VMFLAGS)
 
+.PHONY: bench
+bench: bench-proxy ## Run every benchmark; see docs/performance.md
+
+.PHONY: bench-proxy
+bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
+	$(TOOLS) bench
+	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestBench$$' -args $(BENCHFLAGS)
+
 .PHONY: fuzz
 fuzz: ## Run every fuzz target for FUZZTIME
 	scripts/fuzz.sh $(FUZZTIME)

@@ -1,0 +1,127 @@
+//go:build bench
+
+package bench
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"egress-guard/tests/rig"
+)
+
+// These rows show what size costs. Each has agents of its own.
+
+// filledNode is a node with one function, which has made a number of live traces.
+type filledNode struct {
+	*guardedNode
+	function *rig.Function
+	traces   int
+	// ready is when the agent became so, and took is how long filling took.
+	ready time.Time
+	took  time.Duration
+	// grown is how many resident bytes the traces added.
+	grown int
+}
+
+func (b *bench) startPlainGuard(ttl time.Duration, flags ...string) (*guardedNode, *rig.Function) {
+	policy := fmt.Sprintf("cgroup: /fn/a\nrules: [{matches: '.*', ttl: %s, budget: {%s}}]\n", ttl, plenty)
+	node := b.startGuard(map[string]string{"a": policy}, flags...)
+	return node, node.functions["a"]
+}
+
+// fill makes traces through real requests, numbered from 1.
+func (b *bench) fill(traces int, ttl time.Duration, flags ...string) *filledNode {
+	b.progress("making %s traces", number(float64(traces)))
+	node := &filledNode{traces: traces}
+	// One function cannot have the whole table.
+	node.guardedNode, node.function = b.startPlainGuard(ttl, append(flags, "--max-traces", "4000000")...)
+	node.ready = time.Now()
+	d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
+	defer d.close()
+	d.floodCount(inFlight)
+
+	before := node.agent.Memory()
+	d.floodCount(traces)
+	node.took, node.grown = time.Since(node.ready), node.agent.Memory()-before
+	if entries := node.entries(); entries < traces {
+		b.t.Fatalf("the table has %d entries after %d traces", entries, traces)
+	}
+	return node
+}
+
+func (g *guardedNode) entries() int { return g.agent.Metric("egress_guard_table_entries") }
+
+// memory reads the agent's resident size. It is steady, so once is enough.
+func (b *bench) memory() []trial {
+	node, function := b.startPlainGuard(time.Hour)
+	defer node.agent.Kill()
+	address := b.address(guard, plainService)
+	function.Get("http://"+address.String(), rig.NewTrace())
+	idle := node.agent.Memory()
+	b.record("idle memory", guard, float64(idle)/(1<<20))
+
+	// Each connection makes one request, a group at a time. It takes two of the
+	// agent's descriptors, so a low hard limit allows fewer; the table says how many.
+	const group = 50
+	connections := min(10_000, (b.descriptors-200)/2/group*group)
+	b.results.add("idle connections", guard, float64(connections))
+	node.charged(b.t, "allowed", func() int {
+		for range connections / group {
+			d := newDriver(b.t, address, group, function)
+			defer d.close()
+			d.floodCount(group)
+		}
+		b.record("conn memory", guard, float64(node.agent.Memory()-idle)/float64(connections)/(1<<10))
+		return connections
+	})
+
+	b.record("trace memory", guard, float64(b.million().grown)/float64(b.million().traces))
+	return nil
+}
+
+// functionGrowth spreads the same connections over ever more functions, each
+// with a policy, a cgroup and a process of its own.
+func (b *bench) functionGrowth() (trials []trial) {
+	const connections = 1000
+	for _, count := range []int{1, 10, 1000} {
+		policies := map[string]string{}
+		for i := range count {
+			name := fmt.Sprint("f", i)
+			policies[name] = rig.Policy(name, "/fn/"+name, plenty)
+		}
+		node := b.startGuard(policies)
+		d := newDriver(b.t, b.address(guard, plainService), connections, slices.Collect(maps.Values(node.functions))...)
+		b.t.Cleanup(d.close)
+		d.floodCount(connections)
+		trials = append(trials, b.growth("functions", count, node, d, func() uint64 { return 1 }))
+	}
+	return trials
+}
+
+// tableGrowth charges traces at random, so that the processor's caches help little.
+func (b *bench) tableGrowth() (trials []trial) {
+	for _, node := range []*filledNode{b.fill(100_000, time.Hour), b.million()} {
+		d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
+		b.t.Cleanup(d.close)
+		trials = append(trials, b.growth("live traces", node.traces, node.guardedNode, d,
+			func() uint64 { return 1 + rand.Uint64N(uint64(node.traces)) }))
+	}
+	return trials
+}
+
+func (b *bench) growth(work string, size int, node *guardedNode, d *driver, trace func() uint64) trial {
+	who := number(float64(size))
+	return func() {
+		node.charged(b.t, "allowed", func() int {
+			var got throughput
+			proxyBusy, _ := b.busy(func() { got = d.floodFor(trace) })
+			b.record(work, who, got.rate)
+			b.results.add(work+costSuffix, who, 1e6*proxyBusy/got.rate)
+			b.results.add(work+memorySuffix, who, float64(node.agent.Memory())/(1<<20))
+			return got.requests
+		})
+	}
+}
