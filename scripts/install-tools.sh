@@ -32,7 +32,7 @@ install_group() {
 		command -v node >/dev/null || debian nodejs
 		conda_tool deno deno=2.8
 		conda_tool bun bun
-		conda_tool helm kubernetes-helm=4.2
+		install_group helm
 		go_tool h2spec github.com/summerwind/h2spec/cmd/h2spec@v2.2.1+incompatible
 		go_tool grpc-interop-client google.golang.org/grpc/interop/client@v1.85.0
 		go_tool grpc-interop-server google.golang.org/grpc/interop/server@v1.85.0
@@ -43,8 +43,23 @@ install_group() {
 	bench)
 		debian haproxy nginx-light libnginx-mod-stream wrk nghttp2-client redis-server
 		;;
+	helm)
+		conda_tool helm kubernetes-helm=4.2
+		;;
+	k8s)
+		install_group helm
+		debian containerd runc containernetworking-plugins iptables iproute2 curl openssl
+		conda_tool etcd etcd=3.4
+		conda_tool kubectl kubernetes-client=1.34
+		for program in kubelet kube-proxy; do
+			conda_tool "$program" kubernetes-node=1.34
+		done
+		for program in kube-apiserver kube-controller-manager kube-scheduler; do
+			conda_tool "$program" kubernetes-server=1.34
+		done
+		;;
 	*)
-		fail "no group '$1': choose from base, bpf, lint, race, outside, vm and bench"
+		fail "no group '$1': choose from base, bpf, lint, race, outside, vm, bench, helm and k8s"
 		;;
 	esac
 }
