@@ -1,0 +1,138 @@
+// Package proxy carries a steered connection between a function and the
+// address it dialled, and has each request on it charged.
+//
+// The client's first bytes decide what a connection is: HTTP/1, HTTP/2, TLS, or
+// something else, which is relayed as it is. The server's bytes flow
+// meanwhile, so a server that greets first is not delayed. The same choice is
+// made again inside inspected TLS, a CONNECT tunnel and an h2c upgrade.
+//
+// Each direction has one goroutine, which pumps bytes from a leg into a
+// consumer. HTTP/1 heads are parsed where they were read and the same bytes
+// written on: one read and one write a message, and no allocation. An idle
+// connection holds no buffer, and whatever a slow or stalled one holds is taken
+// from its function's allowance.
+package proxy
+
+import (
+	"context"
+	"crypto/x509"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"egress-guard/userspace/ca"
+	"egress-guard/userspace/guard"
+)
+
+// Options configures a [Proxy].
+type Options struct {
+	Logger        *slog.Logger
+	CA            *ca.Authority // signs for inspected hosts; may be nil
+	UpstreamRoots *x509.CertPool
+}
+
+// Proxy serves steered connections.
+type Proxy struct {
+	log     *slog.Logger
+	ca      *ca.Authority
+	roots   *x509.CertPool
+	hangups *hangupWatcher
+
+	draining chan struct{} // closed when Drain is first called
+
+	mu      sync.Mutex
+	conns   map[*conn]struct{}
+	empty   sync.Cond // signalled when the last connection ends
+	expired bool      // the time for draining is over
+}
+
+// New returns a proxy that is ready to serve.
+func New(opts Options) *Proxy {
+	p := &Proxy{
+		log:      opts.Logger,
+		ca:       opts.CA,
+		roots:    opts.UpstreamRoots,
+		hangups:  sharedHangupWatcher(),
+		draining: make(chan struct{}),
+		conns:    make(map[*conn]struct{}),
+	}
+	p.empty.L = &p.mu
+	if p.log == nil {
+		p.log = slog.New(slog.DiscardHandler)
+	}
+	return p
+}
+
+// Serve carries one connection to its end, and closes both sockets. The client
+// dialled dst, and upstream is connected to it. The client may have SO_LINGER
+// 0, which Serve clears before an orderly close. Closing client from elsewhere
+// ends the connection.
+func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *guard.Caller) {
+	c := newConn(p, client, upstream, dst, caller)
+	if !p.add(c) {
+		c.abort()
+		return
+	}
+	defer p.remove(c)
+	defer c.close()
+	c.dispatch(&leg{Conn: &c.client, sock: &c.client}, &leg{Conn: &c.upstream, sock: &c.upstream})
+}
+
+// Drain ends each HTTP connection between two requests; one that has made no
+// request yet may make its first. When ctx ends, it resets the connections that
+// are left. It returns when there are none. Serve may be called meanwhile.
+func (p *Proxy) Drain(ctx context.Context) {
+	defer context.AfterFunc(ctx, p.expire)()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.isDraining() {
+		close(p.draining)
+	}
+	for c := range p.conns {
+		c.client.wake()
+	}
+	for len(p.conns) > 0 {
+		p.empty.Wait()
+	}
+}
+
+func (p *Proxy) isDraining() bool {
+	select {
+	case <-p.draining:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *Proxy) expire() {
+	p.mu.Lock()
+	p.expired = true
+	left := slices.Collect(maps.Keys(p.conns))
+	p.mu.Unlock()
+	for _, c := range left {
+		c.abort()
+	}
+}
+
+func (p *Proxy) add(c *conn) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.expired {
+		p.conns[c] = struct{}{}
+	}
+	return !p.expired
+}
+
+func (p *Proxy) remove(c *conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.conns, c)
+	if len(p.conns) == 0 {
+		p.empty.Broadcast()
+	}
+}

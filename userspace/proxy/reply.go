@@ -1,0 +1,156 @@
+package proxy
+
+import (
+	"encoding/json"
+	"net/http"
+	"strconv"
+
+	"egress-guard/userspace/guard"
+	"egress-guard/userspace/http1"
+)
+
+// maxSkipped is the largest body of a refused request that is read and dropped
+// to keep the connection.
+const maxSkipped = 64 << 10
+
+// reply is a response that the proxy makes itself.
+type reply struct {
+	status   int // 0: there is none
+	decision guard.Decision
+	problem  error // in place of a decision
+	skipped  int   // bytes of the request's body
+
+	close  bool // the connection ends with it
+	queued bool // its request was forwarded in part
+	noBody bool
+	http10 bool
+}
+
+// refuse prepares the 429 for req.
+func (s *session) refuse(req *http1.Request, d guard.Decision) {
+	s.reply = reply{
+		status:   http.StatusTooManyRequests,
+		decision: d,
+		noBody:   req.Asked() == http1.AskedHead,
+		http10:   req.HTTP10,
+		// After each of these, there is no telling where the next request begins, for us or
+		// for the server.
+		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect ||
+			s.upstream.ahead > 0 || s.unframed.Load(),
+	}
+}
+
+// reject prepares the last reply of a connection that cannot be followed further.
+func (s *session) reject(status int, problem error) {
+	s.reply = reply{status: status, problem: problem, close: true}
+	s.conn.proxy.log.Debug("request rejected", "function", s.conn.caller.Function(), "status", status, "reason", problem)
+}
+
+// answer is the consumer of the client's bytes while a reply is due.
+//
+// A small body is read first, and the connection kept. It cannot be read after:
+// some clients stop sending a body once they have an answer, and their next
+// request would be taken for the rest of it.
+func (s *session) answer(data []byte) (int, error) {
+	r := &s.reply
+	if !r.close && !s.body.Done() {
+		n, err := s.body.Scan(data)
+		r.skipped += n
+		switch {
+		case err != nil, s.body.Opaque() > int64(maxSkipped-r.skipped):
+			r.close = true
+		case n > 0:
+			return n, nil
+		case s.client.eof, s.graceOver():
+			r.close = true
+		default:
+			return 0, nil
+		}
+	}
+
+	if r.close {
+		var own uint64
+		if r.queued {
+			own = 1
+		}
+		if !s.answered(own) && !s.stopped.Load() {
+			return len(data), errPause
+		}
+		return len(data), s.handOn(stepHangUp)
+	}
+	if !s.answered(0) {
+		return 0, errPause
+	}
+	if s.ended.Load() > 0 {
+		return len(data), s.handOn(stepHangUp)
+	}
+	if err := s.sendReply(); err != nil {
+		return 0, err
+	}
+	*r = reply{}
+	return s.request(data)
+}
+
+// sendFinalReply runs when both pumps have stopped.
+func (s *session) sendFinalReply() {
+	serverAnswered := s.reply.queued && s.queue.within(0)
+	if s.ended.Load() == 0 && !s.response.Started() && !serverAnswered && !s.switched {
+		_ = s.sendReply()
+	}
+	if s.reply.queued || s.upstream.ahead > 0 {
+		// The server has part of a request, and must not take a close for its end.
+		s.upstream.sock.reset()
+	}
+}
+
+func (s *session) sendReply() error {
+	buf := scratch.Get().(*[]byte)
+	defer scratch.Put(buf)
+	// The body is made first, because the head gives its length.
+	b := s.reply.appendBody((*buf)[:0])
+	body := len(b)
+	b = s.reply.appendHead(b, body)
+	if !s.reply.noBody {
+		b = append(b, b[:body]...)
+	}
+	*buf = b
+	_, err := s.client.Write(b[body:])
+	return err
+}
+
+func (r *reply) appendBody(b []byte) []byte {
+	if r.problem == nil {
+		return r.decision.AppendProblem(b)
+	}
+	body, _ := json.Marshal(struct { // strings and numbers always encode
+		Title  string `json:"title"`
+		Status int    `json:"status"`
+		Detail string `json:"detail"`
+	}{http.StatusText(r.status), r.status, "egress-guard: " + r.problem.Error()})
+	return append(b, body...)
+}
+
+func (r *reply) appendHead(b []byte, bodyLen int) []byte {
+	b = strconv.AppendInt(append(b, "HTTP/1.1 "...), int64(r.status), 10)
+	b = append(append(b, ' '), http.StatusText(r.status)...)
+	b = append(b, "\r\nContent-Type: application/problem+json"...)
+	if r.problem == nil {
+		if seconds := r.decision.RetryAfterSeconds(); seconds > 0 {
+			b = strconv.AppendInt(append(b, "\r\nRetry-After: "...), int64(seconds), 10)
+		}
+	}
+	b = append(b, "\r\nCache-Control: no-store\r\nProxy-Status: egress-guard; error="...)
+	if r.status == http.StatusServiceUnavailable {
+		b = append(b, "proxy_internal_response"...)
+	} else {
+		b = append(b, "http_request_error"...)
+	}
+	b = strconv.AppendInt(append(b, "\r\nContent-Length: "...), int64(bodyLen), 10)
+	switch {
+	case r.close:
+		b = append(b, "\r\nConnection: close"...)
+	case r.http10:
+		b = append(b, "\r\nConnection: keep-alive"...)
+	}
+	return append(b, "\r\n\r\n"...)
+}

@@ -1,0 +1,123 @@
+package proxy
+
+import (
+	"errors"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"egress-guard/userspace/http1"
+)
+
+// graceTime is how long the proxy waits for bytes that may never come: the rest
+// of what could be a request line, or the small body of a refused request.
+const graceTime = 200 * time.Millisecond
+
+// session is a connection from its first byte for as long as it is, or may yet
+// prove to be, HTTP/1.
+type session struct {
+	duplex
+	conn  *conn
+	queue queue
+
+	established atomic.Bool // a request has been seen
+	greeted     atomic.Bool // the server spoke before that
+	unframed    atomic.Bool // the end of the last response cannot be told
+
+	// Only the client's goroutine uses these.
+	parser   http1.RequestParser
+	body     http1.Body
+	reply    reply     // ours, waiting for its turn
+	barrier  bool      // what follows the last request must wait for the answer
+	offer    offer     // what the last request would switch to
+	graceEnd time.Time // zero unless the grace is running
+	next     step
+
+	// Only the upstream's goroutine uses these.
+	response http1.Response
+	relayed  bool // some of a greeting
+	switched bool
+}
+
+// offer is a request to leave HTTP/1.
+type offer struct {
+	h2c    bool
+	tunnel string
+}
+
+func newSession(client, upstream *leg) *session {
+	s := &session{conn: client.sock.conn}
+	s.client, s.upstream = client, upstream
+	return s
+}
+
+func (s *session) run() step {
+	s.both(s.pumpRequests, s.pumpResponses)
+	switch {
+	case s.failed.Load():
+		return stepClose
+	case s.next == stepHangUp:
+		s.sendFinalReply()
+	case s.switched && s.offer.tunnel != "":
+		s.conn.tunnel = s.offer.tunnel
+		return stepSession
+	case s.switched && s.offer.h2c:
+		s.conn.upgraded = true
+		return stepSession
+	case s.switched:
+		return stepRelay
+	}
+	return s.next
+}
+
+func (s *session) pumpRequests() error {
+	for {
+		err := s.client.pump(consumerFunc(s.request), s.upstream, requestBody{s})
+		if leaving := s.stopped.Load() || s.next != stepClose; leaving || !errors.Is(err, errNoRoom) {
+			return err
+		}
+		// Bytes were lost, so no further request can be read.
+		s.client.forget()
+		if s.reply.status == 0 {
+			s.reply = reply{status: http.StatusServiceUnavailable, problem: errNoRoom}
+		}
+		s.reply.close = true
+	}
+}
+
+func (s *session) pumpResponses() error {
+	return s.upstream.pump(consumerFunc(s.respond), s.client, &s.response.Body)
+}
+
+// requestBody keeps the body of a refused request from being spliced upstream.
+type requestBody struct{ s *session }
+
+func (b requestBody) Opaque() int64 {
+	if b.s.reply.status != 0 {
+		return 0
+	}
+	return b.s.body.Opaque()
+}
+
+func (b requestBody) Skip(n int64) { b.s.body.Skip(n) }
+
+// handOn ends the session.
+func (s *session) handOn(next step) error {
+	s.next = next
+	return errStop
+}
+
+// answered reports whether all but n of the forwarded requests have had their
+// answers, or never will. If not, the client's pump is woken when that may have changed.
+func (s *session) answered(n uint64) bool {
+	return s.queue.within(n) || s.ended.Load() > 0
+}
+
+// graceOver starts the grace if need be, and reports whether it has run out.
+func (s *session) graceOver() bool {
+	if s.graceEnd.IsZero() {
+		s.graceEnd = time.Now().Add(graceTime)
+		time.AfterFunc(graceTime, s.client.sock.wake)
+	}
+	return !time.Now().Before(s.graceEnd)
+}

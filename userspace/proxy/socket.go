@@ -1,0 +1,259 @@
+package proxy
+
+import (
+	"errors"
+	"io"
+	"math"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// stallTime is how long bytes from an end that has failed wait for the other
+// end to take them.
+const stallTime = time.Second
+
+var longAgo = time.Unix(1, 0)
+
+var errStalled = errors.New("too many of the function's connections are not being read")
+
+// errWouldBlock is a temporary net.Error, which crypto/tls resumes from.
+var errWouldBlock error = unix.EAGAIN
+
+// socket is one of a connection's two TCP sockets. It makes its own system
+// calls: they never block, so the scheduler need not be told of them.
+type socket struct {
+	*net.TCPConn
+	raw  syscall.RawConn
+	conn *conn
+	peer *socket
+
+	broken   atomic.Bool // a write has failed
+	wasReset atomic.Bool // and took the error that a read would have got
+	closed   atomic.Bool
+
+	// Only the reading goroutine uses these.
+	fd      uintptr
+	polling bool // a pump has locked fd, and Read must not block
+	dry     bool // there is nothing to read until the poller says so
+	reads   int  // by the current pump
+
+	watched atomic.Bool // the hangupWatcher will report an end or error
+
+	wakeMu  sync.Mutex
+	pumping bool
+	woken   bool
+
+	writeMu    sync.Mutex
+	unsent     []byte
+	writeErr   error
+	stalled    atomic.Bool
+	stallTimer *time.Timer
+	sendFunc   func(uintptr) bool // s.send, bound once
+}
+
+func (s *socket) init(c *conn, tcp *net.TCPConn, peer *socket) {
+	s.TCPConn, s.conn, s.peer, s.sendFunc = tcp, c, peer, s.send
+	s.raw, _ = tcp.SyscallConn() // fails only for a nil connection
+}
+
+// Read blocks as usual, except under a pump, where it returns errWouldBlock.
+func (s *socket) Read(p []byte) (n int, err error) {
+	if s.polling {
+		n, err = s.recv(p)
+	} else {
+		n, err = s.TCPConn.Read(p)
+	}
+	if err == io.EOF && s.wasReset.Load() {
+		err = unix.ECONNRESET
+	}
+	return n, err
+}
+
+func (s *socket) recv(p []byte) (int, error) {
+	if s.dry {
+		return 0, errWouldBlock
+	}
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, s.fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	switch {
+	case errno != 0:
+		return 0, errno
+	case n == 0:
+		return 0, io.EOF
+	}
+	if s.reads++; s.reads == readsBeforeWatching {
+		s.conn.proxy.hangups.watch(s)
+	}
+	s.dry = int(n) < len(p) && s.watched.Load()
+	return int(n), nil
+}
+
+// Write writes all of p. While it has to wait for the far end, the buffer
+// behind p counts against the function's allowance.
+func (s *socket) Write(p []byte) (int, error) {
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	s.unsent, s.writeErr = p, nil
+	err := s.raw.Write(s.sendFunc)
+	if s.endStall() && !errors.Is(s.writeErr, errStalled) {
+		s.conn.caller.Release(bufferSize)
+	}
+	n := len(p) - len(s.unsent)
+	s.unsent = nil
+	if s.writeErr != nil {
+		err = s.writeErr
+	}
+	return n, err
+}
+
+func (s *socket) send(fd uintptr) (done bool) {
+	for len(s.unsent) > 0 {
+		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, fd,
+			uintptr(unsafe.Pointer(&s.unsent[0])), uintptr(len(s.unsent)), unix.MSG_NOSIGNAL, 0, 0)
+		switch errno {
+		case 0:
+			s.unsent = s.unsent[n:]
+		case unix.EAGAIN:
+			if s.beginStall() && !s.conn.caller.Reserve(bufferSize) {
+				s.conn.caller.CountLimit(limitBuffered)
+				s.writeErr = errStalled
+				return true
+			}
+			return false
+		default:
+			s.writeErr = s.writeFailed(errno)
+			return true
+		}
+	}
+	return true
+}
+
+func (s *socket) writeFailed(errno unix.Errno) error {
+	if errno != unix.EPIPE {
+		s.wasReset.Store(true)
+	}
+	s.broken.Store(true)
+	return errno
+}
+
+// whenWritable calls try each time that the socket may have room, until it returns true.
+func (s *socket) whenWritable(try func(fd uintptr) bool) error {
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	defer s.endStall()
+	return s.raw.Write(func(fd uintptr) bool {
+		done := try(fd)
+		if !done {
+			s.beginStall()
+		}
+		return done
+	})
+}
+
+// beginStall reports whether a write has only now had to wait. The goroutine
+// that waits is the one that would notice the other socket fail, so a timer
+// takes over that job.
+func (s *socket) beginStall() bool {
+	if s.stalled.Swap(true) {
+		return false
+	}
+	if s.stallTimer == nil {
+		s.stallTimer = time.AfterFunc(math.MaxInt64, s.checkStall)
+	}
+	s.stallTimer.Reset(stallTime)
+	return true
+}
+
+func (s *socket) checkStall() {
+	switch {
+	case !s.stalled.Load():
+	case s.peer.failed():
+		s.conn.abort()
+	default:
+		s.stallTimer.Reset(stallTime)
+	}
+}
+
+// endStall reports whether the write had to wait.
+func (s *socket) endStall() bool {
+	if !s.stalled.Load() {
+		return false
+	}
+	s.stalled.Store(false)
+	s.stallTimer.Stop()
+	return true
+}
+
+// failed reports whether the socket was closed here, reset, or timed out.
+func (s *socket) failed() bool {
+	failed := true
+	_ = s.raw.Control(func(fd uintptr) { failed = s.broken.Load() || poll(fd, 0)&unix.POLLERR != 0 })
+	return failed
+}
+
+// poll returns the events that hold for fd now.
+func poll(fd uintptr, events int16) int16 {
+	p := unix.PollFd{Fd: int32(fd), Events: events}
+	var now unix.Timespec
+	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return p.Revents
+}
+
+// flush waits until the kernel has sent all that was written, the socket is
+// dead, or the deadline has passed. The zero time is no deadline.
+func (s *socket) flush(deadline time.Time) {
+	for pause := time.Millisecond; deadline.IsZero() || time.Now().Before(deadline); pause = min(2*pause, stallTime/10) {
+		queued := false
+		_ = s.raw.Control(func(fd uintptr) {
+			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+			queued = err == nil && info.State != unix.BPF_TCP_CLOSE && info.Notsent_bytes > 0
+		})
+		if !queued {
+			return
+		}
+		time.Sleep(pause)
+	}
+}
+
+// Close closes in good order, whatever SO_LINGER the socket came with.
+func (s *socket) Close() error {
+	if s.closed.Swap(true) {
+		return nil
+	}
+	if s == &s.conn.client {
+		_ = s.SetLinger(-1)
+	}
+	return s.TCPConn.Close()
+}
+
+func (s *socket) reset() {
+	if !s.closed.Swap(true) {
+		_ = s.SetLinger(0)
+		_ = s.TCPConn.Close()
+	}
+}
+
+// wake has the socket's pump, if it has one, consult its consumer again.
+func (s *socket) wake() {
+	s.wakeMu.Lock()
+	defer s.wakeMu.Unlock()
+	if s.pumping && !s.woken {
+		s.woken = true
+		_ = s.SetReadDeadline(longAgo)
+	}
+}
+
+// setPumping says whether wake has anyone to wake, and takes back the last wake.
+func (s *socket) setPumping(pumping bool) {
+	s.wakeMu.Lock()
+	defer s.wakeMu.Unlock()
+	if s.woken || !s.pumping {
+		_ = s.SetReadDeadline(time.Time{})
+	}
+	s.pumping, s.woken = pumping, false
+}
