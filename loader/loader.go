@@ -1,0 +1,160 @@
+// Package loader loads the eBPF programs, attaches them, and prepares network
+// namespaces for steering. It is the only package that knows maps and links.
+//
+// A [Datapath] is one agent's programs and maps. Loading and filling it changes
+// no traffic; [Datapath.Attach] puts it in force, in place of a predecessor's.
+// The cgroup links are pinned, so that they keep counting, or refusing, after a
+// crash. All that is attached inside a namespace ([Hooks]) either dies with the
+// agent or is harmless without it, and is recorded for whoever cleans up.
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math/bits"
+	"os"
+	"sync"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/rlimit"
+	"golang.org/x/sys/unix"
+)
+
+// DefaultMark is a bit that kube-proxy, Calico, Istio, Tailscale and wg-quick
+// do not set on local traffic.
+const DefaultMark = 0x1000
+
+// Datapath is the kernel's side of one agent.
+type Datapath struct {
+	state   State
+	mark    uint32
+	spec    *ebpf.CollectionSpec
+	objects steerObjects
+	cgroup  uint64 // the agent's own
+	beacon  *os.File
+
+	mu      sync.Mutex
+	filters map[string]*filter // by content
+	lastID  uint32
+	entries map[uint64]entry // by cgroup id
+}
+
+// Load loads the programs, sharing the pinned maps with any agent before it.
+// From then on the agent's own cgroup is not steered, by that agent either.
+func Load(state State, mark uint32) (_ *Datapath, err error) {
+	if bits.OnesCount32(mark) != 1 {
+		return nil, fmt.Errorf("mark %#x is not a single bit; use one such as %#x", mark, DefaultMark)
+	}
+	if err := rlimit.RemoveMemlock(); err != nil {
+		return nil, fmt.Errorf("lift the locked-memory limit: %w", err)
+	}
+	d := &Datapath{state: state, mark: mark, filters: map[string]*filter{}, entries: map[uint64]entry{}}
+	if d.spec, err = loadSteer(); err != nil {
+		return nil, err
+	}
+	if err := d.spec.Variables[steerVarSteerMark].Set(mark); err != nil {
+		return nil, err
+	}
+	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}}
+	if err := d.spec.Copy().LoadAndAssign(&d.objects, options); err != nil {
+		return nil, fmt.Errorf("load the eBPF programs (they need Linux 6.1 or later; try 'egress-guard doctor'): %w", err)
+	}
+	if err := errors.Join(d.exemptSelf(), d.lightBeacon()); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// Close unloads whatever is not attached. It leaves the pins.
+func (d *Datapath) Close() {
+	d.Retire()
+	closeAll(&d.objects)
+}
+
+// Mark returns the bit that routes a packet to the agent.
+func (d *Datapath) Mark() uint32 { return d.mark }
+
+// OwnCgroup returns the id of the agent's cgroup, which is never steered.
+func (d *Datapath) OwnCgroup() uint64 { return d.cgroup }
+
+func (d *Datapath) exemptSelf() error {
+	if _, err := d.objects.FindOwnCgroup.Run(nil); err != nil {
+		return fmt.Errorf("find the agent's cgroup: %w", err)
+	}
+	if err := d.objects.OwnCgroup.Get(&d.cgroup); err != nil {
+		return err
+	}
+	return d.objects.Agents.Put(d.cgroup, uint8(1))
+}
+
+// ForgetOtherAgents ends the exemption of other agents' cgroups. Call it once
+// they have exited.
+func (d *Datapath) ForgetOtherAgents() error {
+	return deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup })
+}
+
+// lightBeacon puts a socket that nobody can reach where the programs look for
+// a living agent.
+func (d *Datapath) lightBeacon() error {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("make the beacon: %w", err)
+	}
+	d.beacon = os.NewFile(uintptr(fd), "beacon")
+	if err := d.objects.Beacon.Put(uint32(0), uint64(fd)); err != nil {
+		return fmt.Errorf("light the beacon: %w", err)
+	}
+	return nil
+}
+
+// Retire makes these programs act as if the agent had died: new connections go
+// direct or are refused, and steered ones go on.
+func (d *Datapath) Retire() { _ = d.beacon.Close() }
+
+// SetUnguardable says whether the functions in a namespace are treated as if no
+// agent ran, instead of having their SYNs held.
+func (d *Datapath) SetUnguardable(netnsCookie uint64, unguardable bool) error {
+	if unguardable {
+		return d.objects.Unguardable.Put(netnsCookie, uint8(1))
+	}
+	return ignore(d.objects.Unguardable.Delete(netnsCookie), ebpf.ErrKeyNotExist)
+}
+
+func deleteIf[K, V any](m *ebpf.Map, stale func(K, V) bool) error {
+	var (
+		key   K
+		value V
+		keys  []K
+	)
+	entries := m.Iterate()
+	for entries.Next(&key, &value) {
+		if stale(key, value) {
+			keys = append(keys, key)
+		}
+	}
+	errs := []error{entries.Err()}
+	for _, key := range keys {
+		errs = append(errs, ignore(m.Delete(key), ebpf.ErrKeyNotExist))
+	}
+	return errors.Join(errs...)
+}
+
+// ignore returns err, unless it is one of those that mean "already so".
+func ignore(err error, harmless ...error) error {
+	for _, target := range harmless {
+		if errors.Is(err, target) {
+			return nil
+		}
+	}
+	return err
+}
+
+func closeAll(closers ...io.Closer) {
+	for _, c := range closers {
+		if c != nil {
+			_ = c.Close()
+		}
+	}
+}

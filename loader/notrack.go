@@ -1,0 +1,79 @@
+package loader
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+// NFTable is the name of our table in the inet family.
+const NFTable = "egress_guard"
+
+var nfTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: NFTable}
+
+// installNotrack hides steered packets from connection tracking. They have been
+// through it once, and NAT would take them for a second connection. Replies are
+// tracked, so that NAT is undone for them.
+//
+//	chain prerouting { iif lo  meta mark & MARK == MARK  notrack }
+//	chain output     { tcp flags & (syn|ack) == syn  meta mark & MARK == MARK  notrack }
+func installNotrack(mark uint32, replace bool) error {
+	const tcpFlags, syn, ack = 13, 0x02, 0x10
+	word := func(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
+	chains := []struct {
+		name  string
+		hook  *nftables.ChainHook
+		match []expr.Any
+	}{
+		{"prerouting", nftables.ChainHookPrerouting, []expr.Any{
+			&expr.Meta{Key: expr.MetaKeyIIF, Register: 1},
+			&expr.Cmp{Register: 1, Data: word(LoopbackIndex)},
+		}},
+		{"output", nftables.ChainHookOutput, []expr.Any{
+			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
+			&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: tcpFlags, Len: 1},
+			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn | ack}, Xor: []byte{0}},
+			&expr.Cmp{Register: 1, Data: []byte{syn}},
+		}},
+	}
+	marked := []expr.Any{
+		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: word(mark), Xor: word(0)},
+		&expr.Cmp{Register: 1, Data: word(mark)},
+	}
+
+	var conn nftables.Conn
+	for _, c := range chains {
+		if !replace {
+			rules, err := conn.GetRules(nfTable, &nftables.Chain{Name: c.name})
+			replace = err != nil || len(rules) == 0
+		}
+	}
+	if !replace {
+		return nil
+	}
+
+	conn.AddTable(nfTable)
+	for _, c := range chains {
+		chain := conn.AddChain(&nftables.Chain{
+			Table: nfTable, Name: c.name, Type: nftables.ChainTypeFilter, Hooknum: c.hook, Priority: nftables.ChainPriorityRaw,
+		})
+		conn.FlushChain(chain)
+		conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: slices.Concat(marked, c.match, []expr.Any{&expr.Notrack{}})})
+	}
+	if err := conn.Flush(); err != nil {
+		return fmt.Errorf("add nftables table inet %s (the kernel needs nf_tables and nft_ct): %w", NFTable, err)
+	}
+	return nil
+}
+
+func removeNotrack() error {
+	var conn nftables.Conn
+	conn.DelTable(nfTable)
+	return ignore(conn.Flush(), unix.ENOENT)
+}

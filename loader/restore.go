@@ -1,0 +1,111 @@
+package loader
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"egress-guard/userspace/netns"
+)
+
+// record says that a namespace was changed, and holds what cannot be told from
+// looking at it: which things are ours, and which were there before.
+type record struct {
+	SetAcceptLocal bool  `json:"setAcceptLocal"`
+	Qdiscs         []int `json:"qdiscs"` // by interface index
+}
+
+// recordFile is read anew each time, as two agents share it during an upgrade.
+type recordFile string
+
+func (s State) records() string { return filepath.Join(string(s), "namespaces") }
+
+func (s State) record(cookie uint64) recordFile {
+	return recordFile(filepath.Join(s.records(), strconv.FormatUint(cookie, 10)))
+}
+
+func (f recordFile) read() (r record, raw []byte, err error) {
+	if raw, err = os.ReadFile(string(f)); err == nil {
+		err = json.Unmarshal(raw, &r)
+	}
+	return r, raw, ignore(err, fs.ErrNotExist)
+}
+
+func (f recordFile) update(change func(*record)) error {
+	r, old, err := f.read()
+	if err != nil {
+		return fmt.Errorf("read %s: %w", f, err)
+	}
+	change(&r)
+	raw, err := json.Marshal(r)
+	if err != nil || bytes.Equal(raw, old) {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(string(f)), 0o700); err != nil {
+		return err
+	}
+	if err := os.WriteFile(string(f)+".new", raw, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(string(f)+".new", string(f))
+}
+
+// Restore puts a namespace back as it was before any agent prepared it.
+func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
+	file := s.record(cookie)
+	r, raw, err := file.read()
+	if raw == nil {
+		return err
+	}
+	err = inside(ns, func() error {
+		return errors.Join(removeFilters(r.Qdiscs), removeRouting(r), removeNotrack())
+	})
+	if err != nil {
+		return fmt.Errorf("restore network namespace %d: %w", ns.Inode(), err)
+	}
+	return os.Remove(string(file))
+}
+
+// RestoreAll restores every namespace that was changed, but for those to keep.
+func (s State) RestoreAll(keep func(cookie uint64) bool) error {
+	files, err := os.ReadDir(s.records())
+	if err != nil {
+		return ignore(err, fs.ErrNotExist)
+	}
+	var cookies []uint64
+	for _, file := range files {
+		if cookie, err := strconv.ParseUint(file.Name(), 10, 64); err == nil && !keep(cookie) {
+			cookies = append(cookies, cookie)
+		}
+	}
+	found, err := netns.Find(cookies)
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, cookie := range cookies {
+		if ns := found[cookie]; ns != nil {
+			errs = append(errs, s.Restore(ns, cookie), ns.Close())
+		} else { // it has ended, and our changes with it
+			errs = append(errs, os.Remove(string(s.record(cookie))))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Clear restores every namespace and, unless the pins are to stay, removes them.
+func (s State) Clear(keepPins bool) error {
+	var err error
+	if !keepPins { // first, so that no SYN is held for a namespace that cannot steer
+		err = s.unmount()
+	}
+	if err := errors.Join(err, s.RestoreAll(func(uint64) bool { return false })); err != nil {
+		return err
+	}
+	return os.RemoveAll(s.records())
+}

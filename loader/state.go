@@ -1,0 +1,162 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
+)
+
+// pinVersion changes with the layout of any pinned map.
+const pinVersion = "v1"
+
+// State is the state directory, in which the loader keeps what must outlive the
+// process: the pins under bpf/, and under namespaces/ how to undo its changes.
+type State string
+
+func (s State) bpffs() string { return filepath.Join(string(s), "bpf") }
+func (s State) pins() string  { return filepath.Join(s.bpffs(), pinVersion) }
+
+// Mount makes room for the pins: in a directory of the mounted bpffs named, or
+// else on one of our own. Pins that are already there are kept where they are.
+func (s State) Mount(bpffs string) error {
+	if !isBPFFS(s.bpffs()) {
+		if err := s.makeBPFFS(bpffs); err != nil {
+			return err
+		}
+	}
+	return os.MkdirAll(s.pins(), 0o700)
+}
+
+func (s State) makeBPFFS(bpffs string) error {
+	if err := ignore(os.Remove(s.bpffs()), fs.ErrNotExist); err != nil {
+		return err
+	}
+	if bpffs == "" {
+		if err := os.Mkdir(s.bpffs(), 0o700); err != nil {
+			return err
+		}
+		if err := unix.Mount("egress-guard", s.bpffs(), "bpf", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=0700"); err != nil {
+			return fmt.Errorf("mount bpffs on %s (or name a mounted one with --bpffs): %w", s.bpffs(), err)
+		}
+		return nil
+	}
+	if !isBPFFS(bpffs) {
+		return fmt.Errorf("%s is not a bpffs; mount one there (mount -t bpf bpf %[1]s), or leave --bpffs out", bpffs)
+	}
+	dir, err := filepath.Abs(filepath.Join(bpffs, "egress-guard"))
+	if err != nil {
+		return err
+	}
+	// The link lets uninstall find the pins without being told.
+	return errors.Join(os.MkdirAll(dir, 0o700), os.Symlink(dir, s.bpffs()))
+}
+
+// Attached reports whether some agent's programs are attached.
+func (s State) Attached() bool {
+	pins, _ := filepath.Glob(filepath.Join(s.bpffs(), "*", steerProgOnEgress))
+	return len(pins) > 0
+}
+
+func isBPFFS(path string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(path, &stat) == nil && stat.Type == unix.BPF_FS_MAGIC
+}
+
+// unmount detaches the pinned programs, and undoes Mount.
+func (s State) unmount() error {
+	if isBPFFS(s.bpffs()) {
+		if err := s.unpin(func(string) bool { return true }); err != nil {
+			return err
+		}
+		var err error
+		if dir, notLink := os.Readlink(s.bpffs()); notLink == nil {
+			err = os.Remove(dir)
+		} else {
+			err = unix.Unmount(s.bpffs(), unix.MNT_DETACH)
+		}
+		if err != nil {
+			return fmt.Errorf("remove %s: %w", s.bpffs(), err)
+		}
+	}
+	return ignore(os.Remove(s.bpffs()), fs.ErrNotExist)
+}
+
+// unpin removes the pins of the versions chosen.
+func (s State) unpin(chosen func(version string) bool) error {
+	versions, err := os.ReadDir(s.bpffs())
+	errs := []error{err}
+	for _, version := range versions {
+		if !version.IsDir() || !chosen(version.Name()) {
+			continue
+		}
+		dir := filepath.Join(s.bpffs(), version.Name())
+		pins, err := os.ReadDir(dir)
+		errs = append(errs, err)
+		for _, pin := range pins {
+			// Unpinning alone would detach a link only some time later.
+			if l, err := link.LoadPinnedLink(filepath.Join(dir, pin.Name()), nil); err == nil {
+				errs = append(errs, l.Detach(), l.Close())
+			}
+		}
+		errs = append(errs, os.RemoveAll(dir))
+	}
+	return errors.Join(errs...)
+}
+
+// Attach puts the programs in force for the cgroups under root. Where an
+// earlier agent's are attached, each is replaced in one step.
+func (d *Datapath) Attach(root string) error {
+	var stat unix.Stat_t
+	if err := unix.Stat(root, &stat); err != nil {
+		return fmt.Errorf("stat %s: %w", root, err)
+	}
+	// The connect hooks come last: what they note, the others act on.
+	for _, hook := range []struct {
+		pin     string
+		attach  ebpf.AttachType
+		program *ebpf.Program
+	}{
+		{steerProgOnEgress, ebpf.AttachCGroupInetEgress, d.objects.OnEgress},
+		{steerProgOnRelease, ebpf.AttachCgroupInetSockRelease, d.objects.OnRelease},
+		{steerProgOnConnect4, ebpf.AttachCGroupInet4Connect, d.objects.OnConnect4},
+		{steerProgOnConnect6, ebpf.AttachCGroupInet6Connect, d.objects.OnConnect6},
+	} {
+		options := link.CgroupOptions{Path: root, Attach: hook.attach, Program: hook.program}
+		if err := attachPinned(filepath.Join(d.state.pins(), hook.pin), stat.Ino, options); err != nil {
+			return fmt.Errorf("attach %s to %s: %w", hook.pin, root, err)
+		}
+	}
+	return d.state.unpin(func(version string) bool { return version != pinVersion })
+}
+
+func attachPinned(pin string, cgroup uint64, options link.CgroupOptions) error {
+	old, err := link.LoadPinnedLink(pin, nil)
+	if err == nil {
+		defer old.Close()
+		info, err := old.Info()
+		if err != nil {
+			return err
+		}
+		if info.Cgroup().CgroupId == cgroup {
+			return old.Update(options.Program)
+		}
+		if err := errors.Join(old.Detach(), old.Unpin()); err != nil {
+			return err
+		}
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+
+	l, err := link.AttachCgroup(options)
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	return l.Pin(pin)
+}
