@@ -1,0 +1,195 @@
+package cgroups
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/fsnotify/fsnotify"
+	"golang.org/x/sys/unix"
+)
+
+// Cgroup is one directory of a Tree.
+type Cgroup struct {
+	ID     uint64
+	Path   string  // from the root, which is "/"
+	Dir    string  // in the file system
+	Parent *Cgroup // nil for the root
+
+	children map[string]*Cgroup
+}
+
+// Observer is told of a parent's coming before its children's, and of its going after.
+type Observer interface {
+	Added(*Cgroup)
+	Removed(*Cgroup)
+}
+
+// Tree mirrors the cgroups under a root. It is not safe for concurrent use,
+// and changes only in the calls that say so.
+type Tree struct {
+	root     *Cgroup
+	handle   *os.File // of the root, for Discover
+	watcher  *fsnotify.Watcher
+	observer Observer
+}
+
+// NewTree returns a tree that is empty until the first Rescan.
+func NewTree(root string, observer Observer) (*Tree, error) {
+	id, err := idOf(root)
+	if err != nil {
+		return nil, fmt.Errorf("stat %s: %w", root, err)
+	}
+	t := &Tree{root: &Cgroup{ID: id, Path: "/", Dir: root}, observer: observer}
+	if t.handle, err = os.Open(root); err != nil {
+		return nil, err
+	}
+	if t.watcher, err = fsnotify.NewWatcher(); err != nil {
+		return nil, errors.Join(fmt.Errorf("watch cgroups (raise fs.inotify.max_user_instances): %w", err), t.handle.Close())
+	}
+	return t, nil
+}
+
+// Close ends Watch.
+func (t *Tree) Close() error { return errors.Join(t.watcher.Close(), t.handle.Close()) }
+
+// Watch calls changed with each path that may have come or gone, or with "" if
+// that is not known, until Close. It may run beside the other methods.
+func (t *Tree) Watch(changed func(path string)) {
+	for {
+		select {
+		case event, ok := <-t.watcher.Events:
+			if !ok {
+				return
+			}
+			if event.Has(fsnotify.Create | fsnotify.Remove) {
+				changed(strings.TrimPrefix(event.Name, t.root.Dir))
+			}
+		case _, ok := <-t.watcher.Errors:
+			if !ok {
+				return
+			}
+			changed("")
+		}
+	}
+}
+
+// Rescan brings the whole tree up to date.
+func (t *Tree) Rescan() error { return t.scan(t.root) }
+
+// Refresh brings the cgroup at path, and its ancestors, up to date.
+func (t *Tree) Refresh(path string) error {
+	c := t.root
+	for name := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
+		if name == "" {
+			break
+		}
+		child, isNew, err := t.refresh(c, name)
+		if isNew {
+			return t.scan(child)
+		}
+		if child == nil {
+			return err
+		}
+		c = child
+	}
+	return nil
+}
+
+// Discover adds the cgroup with this id, if it still exists, without waiting
+// for Watch to report it.
+func (t *Tree) Discover(id uint64) error {
+	const kernfsID = 0xfe // FILEID_KERNFS
+	handle := unix.NewFileHandle(kernfsID, binary.NativeEndian.AppendUint64(nil, id))
+	fd, err := unix.OpenByHandleAt(int(t.handle.Fd()), handle, unix.O_PATH|unix.O_CLOEXEC)
+	if errors.Is(err, unix.ESTALE) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("open cgroup %d: %w", id, err)
+	}
+	defer unix.Close(fd)
+	dir, err := os.Readlink("/proc/self/fd/" + strconv.Itoa(fd))
+	if err != nil {
+		return err
+	}
+	return t.Refresh(strings.TrimPrefix(dir, t.root.Dir))
+}
+
+// Walk visits each cgroup, parents first.
+func (t *Tree) Walk(visit func(*Cgroup)) { t.root.walk(visit) }
+
+func (c *Cgroup) walk(visit func(*Cgroup)) {
+	visit(c)
+	for _, child := range c.children {
+		child.walk(visit)
+	}
+}
+
+// refresh returns parent's child as it is now, or nil. A new one must be scanned.
+func (t *Tree) refresh(parent *Cgroup, name string) (child *Cgroup, isNew bool, err error) {
+	dir := filepath.Join(parent.Dir, name)
+	id, err := idOf(dir)
+	if err != nil && !gone(err) {
+		return nil, false, fmt.Errorf("stat %s: %w", dir, err)
+	}
+	if known := parent.children[name]; known != nil {
+		if known.ID == id {
+			return known, false, nil
+		}
+		t.remove(known)
+	}
+	if err != nil {
+		return nil, false, nil
+	}
+	child = &Cgroup{ID: id, Path: path.Join(parent.Path, name), Dir: dir, Parent: parent}
+	parent.children[name] = child
+	return child, true, nil
+}
+
+func (t *Tree) scan(c *Cgroup) error {
+	if c.children == nil {
+		c.children = map[string]*Cgroup{}
+		t.observer.Added(c)
+	}
+	// The watch comes before the listing, so that no child falls between them.
+	var errs []error
+	if err := t.watcher.Add(c.Dir); err != nil && !gone(err) {
+		errs = append(errs, fmt.Errorf("watch %s (raise fs.inotify.max_user_watches): %w", c.Dir, err))
+	}
+	entries, err := os.ReadDir(c.Dir)
+	if err != nil && !gone(err) {
+		errs = append(errs, err)
+	}
+	names := map[string]bool{}
+	for name := range c.children {
+		names[name] = true
+	}
+	for _, entry := range entries {
+		if entry.IsDir() {
+			names[entry.Name()] = true
+		}
+	}
+	for name := range names {
+		child, _, err := t.refresh(c, name)
+		if child != nil {
+			err = t.scan(child)
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+func (t *Tree) remove(c *Cgroup) {
+	for _, child := range c.children {
+		t.remove(child)
+	}
+	// Older kernels keep the watch of a removed cgroup; newer ones have dropped it.
+	_ = t.watcher.Remove(c.Dir)
+	delete(c.Parent.children, path.Base(c.Path))
+	t.observer.Removed(c)
+}
