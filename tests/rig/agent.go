@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
@@ -162,6 +163,29 @@ func (p *Process) Descriptors() int {
 	entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", p.PID))
 	Check(p.t, err)
 	return len(entries)
+}
+
+// SettledDescriptors is Descriptors without those that are open for a moment
+// only, such as that of a scrape which has just been answered.
+func (p *Process) SettledDescriptors() int {
+	p.t.Helper()
+	least := p.Descriptors()
+	for range 5 {
+		time.Sleep(Scale(10*time.Millisecond, 100*time.Millisecond))
+		least = min(least, p.Descriptors())
+	}
+	return least
+}
+
+// Freeze stops every thread of the node's agents, as a stalled machine would.
+func (a *Agent) Freeze() {
+	a.t.Helper()
+	dir := string(a.node.MakeCgroup(AgentCgroup))
+	Check(a.t, os.WriteFile(dir+"/cgroup.freeze", []byte("1"), 0))
+	Eventually(a.t, "the agent is frozen", func() bool {
+		events, err := os.ReadFile(dir + "/cgroup.events")
+		return err == nil && strings.Contains(string(events), "frozen 1")
+	})
 }
 
 // Threads returns how many threads the process has.

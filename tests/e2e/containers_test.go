@@ -1,0 +1,126 @@
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"testing"
+
+	"egress-guard/tests/rig"
+)
+
+func TestContainersComeAndGo(t *testing.T) {
+	t.Parallel()
+	const atOnce = 10
+	containers := rig.Scale(200, 20)
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("all.yaml", rig.Policy("", "/containers/*", "local: 1000, global: 1000"))
+	node.MakeCgroup("/containers")
+	agent := node.Start()
+	idle := measure(node, agent)
+
+	// All share one trace, which outlives them and so tells how many were counted.
+	trace, retransmitted, threads := rig.NewTrace(), 0, 0
+	for first := 0; first < containers; first += atOnce {
+		var batch []*rig.Function
+		for i := range atOnce {
+			c := node.Container(fmt.Sprint("/containers/", first+i))
+			rig.Equal(t, "the server's view", c.Get(api.URL, trace).Body, c.Host.IP.String())
+			retransmitted += min(1, c.Host.TCPCounter("TCPSynRetrans"))
+			batch = append(batch, c)
+		}
+		for _, c := range batch {
+			c.Remove()
+		}
+		if first == 0 {
+			threads = agent.Threads()
+		}
+	}
+
+	rig.Await(t, "resources", func() resources { return measure(node, agent) }, idle)
+	// Go keeps the threads of its busiest moment, but needs none per container.
+	if now := agent.Threads(); now > threads+atOnce {
+		t.Errorf("threads grew from %d to %d", threads, now)
+	}
+	// A retransmission comes after a second, which emulation alone can take.
+	if allowed := rig.Scale(containers/20, containers/2); retransmitted > allowed {
+		t.Errorf("%d of %d first calls waited for a retransmitted SYN", retransmitted, containers)
+	}
+
+	node.Policy("last.yaml", rig.Policy("last", "/last", fmt.Sprintf("local: %d, global: 0", containers+1)))
+	last := node.Function("/last")
+	rig.Await(t, "status", func() int { return last.Get(api.URL, rig.Untraced).Status }, http.StatusTooManyRequests)
+	rig.Equal(t, "left of the trace's budget", last.Admitted(3, api.URL, trace), 1)
+}
+
+// resources is what an agent must give back when containers go.
+type resources struct{ Descriptors, MapEntries, Series, Interfaces int }
+
+func (r resources) String() string {
+	return fmt.Sprintf("%d descriptors, %d map entries, %d series, %d interfaces", r.Descriptors, r.MapEntries, r.Series, r.Interfaces)
+}
+
+func measure(node *rig.Node, agent *rig.Agent) resources {
+	series := agent.Metrics().Series()
+	return resources{agent.SettledDescriptors(), agent.MapEntries(), series, node.Links()}
+}
+
+func TestACgroupAndNamespaceMadeAnewAreGuarded(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/system.slice/a.service", twoEach))
+	early := node.Container("/system.slice/a.service")
+	node.Start()
+	wantGuarded(t, early, api.URL)
+	early.Remove()
+
+	for range rig.Scale(10, 3) {
+		for _, start := range []func(string) *rig.Function{node.Container, node.Function} {
+			f := start("/system.slice/a.service")
+			wantGuarded(t, f, api.URL)
+			f.Remove()
+		}
+		rig.Check(t, node.MakeCgroup("/system.slice").Remove())
+	}
+}
+
+func TestANamespaceIsLetGoWhenItsLastFunctionEnds(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/*", twoEach))
+	node.Start()
+	first := node.Container("/fn/first")
+	second, pause := first.Sibling("/fn/second"), first.Sibling("/pause")
+	before := pause.Host.State()
+	wantGuarded(t, first, api.URL)
+	session := second.Open(api.Addr)
+
+	first.Exit()
+	wantGuarded(t, second, api.URL)
+	rig.Equal(t, "status", session.Get("/", rig.NewTrace()).Status, http.StatusOK)
+
+	session.Close()
+	second.Exit()
+	rig.Await(t, "changes", func() string { return before.Changes(pause.Host.State()) }, "")
+
+	// The container restarts inside the same pod.
+	wantGuarded(t, pause.Sibling("/fn/first"), api.URL)
+}
+
+func TestANamespaceWithoutAFunctionIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/containers/fn-*", twoEach))
+	node.Start()
+	bystander := node.Container("/containers/database")
+	before := bystander.Host.State()
+
+	wantUnguarded(t, bystander, api.URL)
+	wantGuarded(t, node.Container("/containers/fn-a"), api.URL)
+
+	rig.Equal(t, "changes", before.Changes(bystander.Host.State()), "")
+	rig.Equal(t, "retransmitted SYNs", bystander.Host.TCPCounter("TCPSynRetrans") <= rig.Scale(0, 1), true)
+}

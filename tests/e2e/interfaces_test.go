@@ -1,0 +1,216 @@
+package e2e
+
+import (
+	"io"
+	"net/netip"
+	"os"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"egress-guard/tests/rig"
+	"egress-guard/userspace/sandbox"
+)
+
+// The two ends of a link that is added while the agent runs.
+var (
+	nearEnd = []netip.Prefix{netip.MustParsePrefix("10.200.0.1/24"), netip.MustParsePrefix("fd00:200::1/64")}
+	farEnd  = []netip.Prefix{netip.MustParsePrefix("10.200.0.2/24"), netip.MustParsePrefix("fd00:200::2/64")}
+)
+
+func TestAnInterfaceThatAppearsLaterIsGuarded(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	remote := node.Remote()
+	api := remote.Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start()
+	a := node.Container("/fn/a")
+	wantGuarded(t, a, api.URL)
+
+	for range 2 { // the second time, under a name that has been seen before
+		rig.Check(t, sandbox.Connect(
+			sandbox.End{Host: a.Host.Host, Interface: "late", Addrs: nearEnd},
+			sandbox.End{Host: remote.Host, Interface: "late", Addrs: farEnd},
+		))
+		for _, far := range farEnd {
+			wantGuarded(t, a, "http://"+rig.Addr(far.Addr(), 80))
+		}
+		rig.Check(t, a.Host.Netlink.LinkDel(linkNamed(t, a.Host, "late")))
+	}
+}
+
+func TestAnInterfaceWithoutEthernetHeadersIsGuarded(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	remote := node.Remote()
+	api := remote.Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start()
+	a := node.Function("/fn/a")
+	wantGuarded(t, a, api.URL)
+
+	near, far := openTun(t, a.Host, nearEnd), openTun(t, remote, farEnd)
+	// The wrappers keep io.Copy to one packet a write.
+	go io.Copy(struct{ io.Writer }{near}, struct{ io.Reader }{far})
+	go io.Copy(struct{ io.Writer }{far}, struct{ io.Reader }{near})
+
+	for i := range farEnd {
+		url := "http://" + rig.Addr(farEnd[i].Addr(), 80)
+		wantGuarded(t, a, url)
+		rig.Equal(t, "the server's view", a.Get(url, rig.NewTrace()).Body, nearEnd[i].Addr().String())
+	}
+}
+
+func linkNamed(t *testing.T, host *rig.Host, name string) netlink.Link {
+	t.Helper()
+	link, err := host.Netlink.LinkByName(name)
+	rig.Check(t, err)
+	return link
+}
+
+func openTun(t *testing.T, host *rig.Host, addrs []netip.Prefix) *os.File {
+	t.Helper()
+	tun := &netlink.Tuntap{
+		LinkAttrs: netlink.LinkAttrs{Name: "tun0"},
+		Mode:      netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1, NonPersist: true,
+	}
+	rig.Check(t, host.Do(func() error { return host.Netlink.LinkAdd(tun) }))
+	t.Cleanup(func() { tun.Fds[0].Close() })
+	rig.Check(t, host.Netlink.LinkSetUp(tun))
+	for _, addr := range addrs {
+		rig.Check(t, host.Netlink.AddrAdd(tun, &netlink.Addr{IPNet: sandbox.IPNet(addr), Flags: unix.IFA_F_NODAD}))
+		rig.Eventually(t, "the address is local", func() bool {
+			routes, err := host.Netlink.RouteGet(addr.Addr().AsSlice())
+			return err == nil && routes[0].Type == unix.RTN_LOCAL
+		})
+	}
+	return tun.Fds[0]
+}
+
+// addForeignFilter attaches another program's filter to the egress of eth0. Like
+// a CNI's, it has the first priority and ends the chain. It returns a function
+// that tells how many packets with the mark the filter has seen.
+func addForeignFilter(t *testing.T, host *rig.Host, mark int32) func() uint64 {
+	t.Helper()
+	counter, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
+	rig.Check(t, err)
+	t.Cleanup(func() { counter.Close() })
+	const markOffset = 8 // in struct __sk_buff
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{
+		asm.LoadMem(asm.R2, asm.R1, markOffset, asm.Word),
+		asm.JNE.Imm(asm.R2, mark, "pass"),
+		asm.LoadMapValue(asm.R1, counter.FD(), 0),
+		asm.Mov.Imm(asm.R2, 1),
+		asm.StoreXAdd(asm.R1, asm.R2, asm.DWord),
+		asm.Mov.Imm(asm.R0, int32(netlink.TC_ACT_OK)).WithSymbol("pass"),
+		asm.Return(),
+	}})
+	rig.Check(t, err)
+	defer program.Close()
+
+	eth0 := linkNamed(t, host, "eth0").Attrs().Index
+	rig.Check(t, host.Netlink.QdiscAdd(&netlink.Clsact{
+		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
+	}))
+	rig.Check(t, host.Netlink.FilterAdd(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_MIN_EGRESS, Handle: 1, Priority: 1, Protocol: unix.ETH_P_ALL},
+		Fd:          program.FD(), Name: "foreign", DirectAction: true,
+	}))
+	return func() (packets uint64) {
+		rig.Check(t, counter.Lookup(uint32(0), &packets))
+		return packets
+	}
+}
+
+func TestAnotherProgramsFilterMarkAndRuleKeepWorking(t *testing.T) {
+	t.Parallel()
+	const mark = 0x4
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	a := node.Function("/fn/a")
+	marked := rig.Sockopt(unix.SOL_SOCKET, unix.SO_MARK, mark)
+	seen := addForeignFilter(t, node.Host, mark)
+	// Only sockets with the mark have a route to the server.
+	rule := netlink.NewRule()
+	rule.Priority, rule.Type, rule.Mark, rule.Mask = 200, unix.RTN_PROHIBIT, 0, new(uint32(mark))
+	rule.Dst = sandbox.IPNet(netip.PrefixFrom(netip.MustParseAddrPort(api.Addr).Addr(), 32))
+	rig.Check(t, node.Netlink.RuleAdd(rule))
+	if _, err := a.TryGet(api.URL, rig.Untraced); err == nil {
+		t.Fatal("the rule lets unmarked sockets through")
+	}
+	before := node.State()
+	wantFiltered := func(when string, request func()) {
+		t.Helper()
+		packets := seen()
+		request()
+		if seen() == packets {
+			t.Errorf("%s, the other filter saw no packet with its mark", when)
+		}
+	}
+
+	agent := node.Start()
+	wantFiltered("under the agent", func() { wantGuarded(t, a, api.URL, marked) })
+	wantFiltered("for another cgroup", func() { node.Function("/other").Get(api.URL, rig.Untraced, marked) })
+	agent.Stop()
+	node.CLI("uninstall")
+
+	wantFiltered("afterwards", func() { a.Get(api.URL, rig.Untraced, marked) })
+	rig.Equal(t, "changes", before.Changes(node.State()), "")
+}
+
+func TestAFunctionGainsNothingBySettingOurMark(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start("--mark", "0x40")
+	a := node.Container("/fn/a")
+	wantGuarded(t, a, api.URL)
+
+	trace := rig.NewTrace()
+	rig.Equal(t, "admitted", a.Admitted(2, api.URL, trace), 2)
+	// Its connection may fail: the bit is ours.
+	if reply, err := a.TryGet(api.URL, trace, rig.Sockopt(unix.SOL_SOCKET, unix.SO_MARK, 0x40)); err == nil {
+		rig.Refused(t, reply)
+	}
+	rig.Equal(t, "requests upstream", api.Requests(), 4)
+}
+
+func TestDeletedRulesAndRoutesAreRestored(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start()
+	a := node.Container("/fn/a")
+	wantGuarded(t, a, api.URL)
+	wantGuarded(t, a, api.URL6)
+	guarded := a.Host.State()
+
+	// As systemd-networkd does to rules and routes that it did not make.
+	deleted := 0
+	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
+		rules, err := a.Host.Netlink.RuleList(family)
+		rig.Check(t, err)
+		for _, rule := range rules {
+			if rule.Mark == 0 {
+				continue
+			}
+			routes, err := a.Host.Netlink.RouteListFiltered(family, &netlink.Route{Table: rule.Table}, netlink.RT_FILTER_TABLE)
+			rig.Check(t, err)
+			rig.Check(t, a.Host.Netlink.RuleDel(&rule))
+			rig.Check(t, a.Host.Netlink.RouteDel(&routes[0]))
+			deleted++
+		}
+	}
+	rig.Equal(t, "rules deleted", deleted, 2)
+
+	rig.Await(t, "changes", func() string { return guarded.Changes(a.Host.State()) }, "")
+	wantGuarded(t, a, api.URL)
+	wantGuarded(t, a, api.URL6)
+}

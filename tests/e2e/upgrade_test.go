@@ -1,0 +1,118 @@
+package e2e
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"egress-guard/tests/rig"
+)
+
+func TestUpgradesUnderLoad(t *testing.T) {
+	t.Parallel()
+	const budget = 12
+	upgrades := rig.Scale(10, 3)
+	node := rig.NewNode(t)
+	api := servePausing(node.Remote())
+	node.Policy("a.yaml", rig.Policy("a", "/fn/*", "local: 12, global: 0"))
+	agent := node.Start("--drain-timeout", "1h")
+	host, container := node.Function("/fn/host"), node.Container("/fn/container")
+	spent, trickled := rig.NewTrace(), rig.NewTrace()
+	rig.Equal(t, "admitted", host.Admitted(budget+1, api.URL, spent), budget)
+
+	load := rig.StartLoad(t, budget, map[*rig.Function][]string{host: {api.URL, api.URL6}, container: {api.URL, api.URL6}})
+	for range upgrades {
+		idle, busy := container.Open(api.Addr), host.Open(api.Addr)
+		idle.Get("/", trickled)
+		response := busy.Begin("/pause", rig.NewTrace())
+
+		next := node.Launch("--drain-timeout", "1h")
+
+		rig.Equal(t, "the end of an idle connection", idle.AwaitEnd(), io.EOF)
+		idle.Close()
+		rig.Refused(t, container.Get(api.URL, spent))
+		api.finish(t, response)
+		busy.Close()
+		agent.Success()
+		agent = next
+		agent.AwaitReady()
+		load.AwaitProgress()
+	}
+	load.Stop()
+
+	rig.Equal(t, "left of a trace that every agent charged", host.Admitted(budget, api.URL, trickled), budget-upgrades)
+}
+
+func TestTheMetricsAddressAnswersThroughoutAnUpgrade(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	first := node.Start()
+	ctx, stop := context.WithCancel(t.Context())
+	var probe sync.WaitGroup
+	var probes atomic.Int32
+	defer probe.Wait()
+	defer stop()
+	probe.Go(func() {
+		for ; ctx.Err() == nil; time.Sleep(rig.Scale(2*time.Millisecond, 200*time.Millisecond)) {
+			if reply, err := first.Fetch("/healthz"); err != nil || reply.Status != http.StatusOK {
+				t.Errorf("/healthz: got %d, %v", reply.Status, err)
+				return
+			}
+			probes.Add(1)
+		}
+	})
+
+	first.Upgrade()
+
+	during := probes.Load()
+	rig.Eventually(t, "the successor answers", func() bool { return probes.Load() > during+1 || t.Failed() })
+}
+
+func TestASuccessorInheritsTheLastGoodPolicy(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("bad.yaml", rig.Policy("bad", "/fn/bad", twoEach))
+	agent := node.Start("--keep-going")
+	node.Policy("bad.yaml", policyWithBadRegex)
+	agent.AwaitMetric(1, "egress_guard_policy_errors")
+
+	agent = agent.Upgrade()
+
+	wantGuarded(t, node.Function("/fn/bad"), api.URL)
+	rig.Equal(t, "policy errors", agent.Metric("egress_guard_policy_errors"), 1)
+}
+
+func TestASuccessorThatFailsHarmsNothing(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Listen(9000)
+	agent := node.Start()
+	a := node.Container("/fn/a")
+	session, spent := a.Open(api.Addr), rig.NewTrace()
+	awaitLimit(t, session, spent, 2)
+	load := rig.StartLoad(t, 2, map[*rig.Function][]string{a: {api.URL}})
+
+	for want, flags := range map[string][]string{
+		"nowhere":        {"--policy-dir", node.Dir + "/nowhere"},
+		"127.0.0.1:9000": {"--metrics-addr", "127.0.0.1:9000"},
+		"cgroup":         {"--cgroup-root", node.Dir},
+		"mark":           {"--mark", "0x40"},
+	} {
+		wantFailure(t, node.Launch(flags...).Wait(), want)
+		load.AwaitProgress()
+		rig.Refused(t, session.Get("/", spent))
+	}
+	session.Close()
+
+	agent.Upgrade()
+	load.AwaitProgress()
+	load.Stop()
+	rig.Refused(t, a.Get(api.URL, spent))
+}
