@@ -12,6 +12,7 @@ COMMIT ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null || echo unknown)
 LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
 
 FUZZTIME ?= 30s
+SOAKTIME ?= 15m
 BENCHFLAGS ?=
 VMFLAGS ?=
 
@@ -79,6 +80,10 @@ bench: bench-proxy ## Run every benchmark; see docs/performance.md
 bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestBench$$' -args $(BENCHFLAGS)
+
+.PHONY: soak
+soak: build ## Run one agent through reloads and container churn for SOAKTIME
+	$(GO_TEST_AS_ROOT) -tags soak -timeout 0 -v ./tests/soak -duration $(SOAKTIME)
 
 .PHONY: fuzz
 fuzz: ## Run every fuzz target for FUZZTIME
