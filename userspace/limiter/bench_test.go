@@ -90,7 +90,8 @@ func BenchmarkHandOver(b *testing.B) {
 	for b.Loop() {
 		handOver(b, old, NewTable(DefaultMaxTraces))()
 	}
+	buffer := old.snapshotBuffer()
 	start := time.Now()
-	old.snapshot()
+	old.snapshot(buffer)
 	b.ReportMetric(time.Since(start).Seconds()*1e3, "ms-stopped")
 }

@@ -1,10 +1,10 @@
 package limiter
 
 import (
+	"cmp"
 	"encoding/gob"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"slices"
 	"sync"
@@ -84,12 +84,13 @@ func (t *Table) HandOver(conn net.Conn) error {
 	next := &successor{conn: conn, encoder: gob.NewEncoder(conn), verdicts: make(chan Verdict, 1)}
 	defer close(next.verdicts)
 
+	buffer := t.snapshotBuffer()
 	t.mu.Lock()
 	if t.successor != nil {
 		t.mu.Unlock()
 		return errors.New("hand over counts: another agent is taking them over")
 	}
-	hello, counts := greeting{handOverVersion, t.now(), time.Now()}, t.snapshot()
+	hello, counts := greeting{handOverVersion, t.now(), time.Now()}, t.snapshot(buffer)
 	t.successor = next
 	t.mu.Unlock()
 	defer func() {
@@ -110,37 +111,60 @@ func (t *Table) HandOver(conn net.Conn) error {
 	}
 }
 
-func (t *Table) snapshot() parcel {
+// A snapshot is a copy of a table. It is a plain copy, to be put in order
+// later, because charges wait while it is made.
+type snapshot struct {
+	first   parcel
+	entries []entry // by slot
+	heads   []slot  // of the queues
+}
+
+// snapshot copies the table. buffer should have room for its entries.
+func (t *Table) snapshot(buffer []entry) snapshot {
 	ts := &t.traces
-	p := parcel{
+	s := snapshot{entries: buffer[:0], first: parcel{
 		Counters: slices.Clone(ts.counters.keys),
 		Owners:   slices.Clone(ts.owners.keys),
 		Users:    slices.Clone(ts.users.keys),
-		Traces:   make([]savedTrace, 0, ts.len),
-	}
+	}}
 	for key, a := range t.accounts {
-		p.Accounts = append(p.Accounts, savedAccount{key, *a})
+		s.first.Accounts = append(s.first.Accounts, savedAccount{key, *a})
+	}
+	for _, chunk := range ts.entries.chunks {
+		s.entries = append(s.entries, chunk[:min(chunkLen, int(ts.len)+1-len(s.entries))]...)
 	}
 	for _, q := range ts.queues {
-		for s := q.head; s != 0; s = ts.entries.at(s).next {
-			e := ts.entries.at(s)
-			p.Traces = append(p.Traces, savedTrace{e.key.id, e.key.counter, e.owner, e.user, e.lifetime, e.expires, e.local})
-		}
+		s.heads = append(s.heads, q.head)
 	}
-	return p
+	return s
 }
 
-func (t *Table) sendCounts(next *successor, hello greeting, counts parcel) error {
+// snapshotBuffer returns room for a snapshot, with its pages already touched.
+func (t *Table) snapshotBuffer() []entry {
+	buffer := make([]entry, t.Len()+chunkLen)
+	for i := range buffer {
+		buffer[i].next = 1
+	}
+	return buffer
+}
+
+func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) error {
 	next.mu.Lock() // requests follow the last parcel
 	defer next.mu.Unlock()
-	saved := counts.Traces
-	counts.Traces = nil
-	if err := errors.Join(next.send(hello), next.send(counts)); err != nil {
+	if err := cmp.Or(next.send(hello), next.send(counts.first)); err != nil {
 		return err
 	}
-	for part := range slices.Chunk(saved, parcelLen) {
-		if err := next.send(parcel{Traces: part}); err != nil {
-			return err
+	var part []savedTrace
+	for _, s := range counts.heads {
+		for s != 0 {
+			e := &counts.entries[s]
+			part = append(part, savedTrace{e.key.id, e.key.counter, e.owner, e.user, e.lifetime, e.expires, e.local})
+			if s = e.next; s == 0 || len(part) == parcelLen {
+				if err := next.send(parcel{Traces: part}); err != nil {
+					return err
+				}
+				part = part[:0]
+			}
 		}
 	}
 	for last := false; !last; {
@@ -205,97 +229,4 @@ func (t *Table) settleWithSuccessor(c Charge, s Shared) Verdict {
 	s.Spent, s.RetryAfter = v.Spent, v.RetryAfter
 	t.decide(&c, &s, at, now) // in case the successor dies
 	return v
-}
-
-// TakeOver reads the counts that HandOver sends on conn, and returns once they
-// are in. It then decides the old table's charges in the background until conn
-// ends. The table must not be charged before TakeOver returns. On an error,
-// conn is closed and the table keeps the counts that did arrive.
-func (t *Table) TakeOver(conn net.Conn) error {
-	decoder := gob.NewDecoder(conn)
-	if err := t.receiveCounts(conn, decoder); err != nil {
-		conn.Close()
-		return fmt.Errorf("take over counts: %w", err)
-	}
-	go func() {
-		defer conn.Close()
-		for encoder := gob.NewEncoder(conn); ; {
-			var r request
-			if decoder.Decode(&r) != nil || encoder.Encode(t.Settle(r.Charge, r.Shared)) != nil {
-				return
-			}
-		}
-	}()
-	return nil
-}
-
-func (t *Table) receiveCounts(conn net.Conn, decoder *gob.Decoder) error {
-	receive := func(message any) error {
-		// This fails only on a closed conn, of which a read cannot hang.
-		_ = conn.SetReadDeadline(time.Now().Add(handOverTimeout))
-		err := decoder.Decode(message)
-		if errors.Is(err, io.EOF) {
-			return io.ErrUnexpectedEOF
-		}
-		return err
-	}
-	var hello greeting
-	if err := receive(&hello); err != nil {
-		return err
-	}
-	if hello.Version != handOverVersion {
-		return fmt.Errorf("the running agent sends version %d, and this one reads version %d: stop it first", hello.Version, handOverVersion)
-	}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.traces.len > 0 || len(t.accounts) > 0 {
-		return errors.New("the table is already in use")
-	}
-	t.epoch = time.Now().Add(-hello.Now - max(0, time.Since(hello.Wall)))
-	var names parcel
-	for first := true; ; first = false {
-		var p parcel
-		if err := receive(&p); err != nil {
-			return err
-		}
-		if first {
-			names = p
-		}
-		if err := t.restore(&p, &names); err != nil {
-			return err
-		}
-		if p.Last {
-			_ = conn.SetReadDeadline(time.Time{})
-			return nil
-		}
-	}
-}
-
-// restore applies a parcel. It keeps every trace, even past the capacity.
-func (t *Table) restore(p, names *parcel) error {
-	for _, a := range p.Accounts {
-		t.accounts[a.Key] = &a.Counts
-	}
-	for _, saved := range p.Traces {
-		if int(saved.Counter) >= len(names.Counters) || int(saved.Owner) >= len(names.Owners) || int(saved.User) >= len(names.Users) {
-			return errors.New("a trace has an unknown counter or function")
-		}
-		s := t.traces.insert(saved.ID, names.Counters[saved.Counter], names.Owners[saved.Owner])
-		if s == 0 {
-			return errors.New("out of memory")
-		}
-		e := t.traces.entries.at(s)
-		e.lifetime, e.expires, e.local = saved.Lifetime, saved.Expires, saved.Local
-		t.traces.setUser(e, names.Users[saved.User])
-		t.traces.enqueue(s)
-	}
-	for _, r := range p.Journal {
-		at, ok := place{}, false
-		for !ok {
-			at, ok = t.tryLocate(&r.Charge, r.At)
-		}
-		t.decide(&r.Charge, &r.Shared, at, r.At)
-	}
-	return nil
 }
