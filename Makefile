@@ -48,7 +48,7 @@ demo: build ## Watch a real call loop being stopped
 test: test-unit test-e2e ## Run the unit and real-kernel tests
 
 .PHONY: test-all
-test-all: test test-outside test-race test-vm ## Also run test-outside, test-race and test-vm
+test-all: test test-outside test-race test-vm test-systemd ## Also run test-outside, -race, -vm and -systemd
 
 .PHONY: test-unit
 test-unit: ## Run the tests that need no root
@@ -72,6 +72,11 @@ test-race: ## Run the unit tests under the race detector
 test-vm: build ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
 	go test -c -ldflags '-s -w' -o bin/e2e.test ./tests/e2e
 	tests/vm/suite.sh $(VMFLAGS)
+
+.PHONY: test-systemd
+test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
+	$(TOOLS) outside
+	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
 bench: bench-proxy ## Run every benchmark; see docs/performance.md

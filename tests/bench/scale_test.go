@@ -36,8 +36,7 @@ func (b *bench) startPlainGuard(ttl time.Duration, flags ...string) (*guardedNod
 func (b *bench) fill(traces int, ttl time.Duration, flags ...string) *filledNode {
 	b.progress("making %s traces", number(float64(traces)))
 	node := &filledNode{traces: traces}
-	// One function cannot have the whole table.
-	node.guardedNode, node.function = b.startPlainGuard(ttl, append(flags, "--max-traces", "4000000")...)
+	node.guardedNode, node.function = b.startPlainGuard(ttl, flags...)
 	node.ready = time.Now()
 	d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
 	defer d.close()

@@ -20,10 +20,12 @@ EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
   --copy FILE       copy a program to /run/vm/bin, which is in memory and first
                     on PATH; may be repeated
   --env NAME=VALUE  set a variable; may be repeated
+  --systemd         make systemd process 1, with no units but those that COMMAND
+                    puts in /run/vm/units
 END
 }
 
-kernel=6.12 memory=2G cpus=1 timeout=30m shares=() copies=() variables=()
+kernel=6.12 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=()
 while [[ ${1-} == -* ]]; do
 	case $1 in
 	--kernel) kernel=$2 ;;
@@ -33,6 +35,7 @@ while [[ ${1-} == -* ]]; do
 	--share) shares+=("$(realpath -e "$2")") ;;
 	--copy) copies+=("$(realpath -es "$2")") ;;
 	--env) variables+=("$2") ;;
+	--systemd) systemd=true && shift && continue ;;
 	-h | --help) usage && exit ;;
 	--) shift && break ;;
 	*) usage >&2 && exit 2 ;;
@@ -41,7 +44,7 @@ while [[ ${1-} == -* ]]; do
 done
 (($#)) || { usage >&2 && exit 2; }
 
-here=$(dirname "$0")
+here=$(realpath "$(dirname "$0")")
 "$here/../../scripts/install-tools.sh" vm >&2
 kernel_dir=$("$here/fetch-kernel.sh" "$kernel")
 
@@ -68,7 +71,7 @@ export_dir() {
 export_dir host / readonly=on
 export_dir job "$job"
 
-# The job runs as process 1, which reaps orphans while it waits for COMMAND.
+# Process 1 is this script, which reaps orphans while it waits for COMMAND.
 {
 	echo 'set -e; PATH=/usr/sbin:/usr/bin:/sbin:/bin'
 	echo "mkdir -p /lib/modules; /run/vm/busybox mount --bind ${kernel_dir@Q}/modules /lib/modules"
@@ -77,11 +80,19 @@ export_dir job "$job"
 		echo "/run/vm/busybox mount -t 9p -o trans=virtio,msize=512000,cache=mmap share$i ${shares[i]@Q}"
 	done
 	((${#copies[@]} == 0)) || echo "cp ${copies[*]@Q} /run/vm/bin/"
+	if $systemd; then
+		echo "/run/vm/busybox cp -r ${here@Q}/units /run/vm/"
+		echo 'SYSTEMD_UNIT_PATH=/run/vm/units SYSTEMD_GENERATOR_PATH=/none exec /lib/systemd/systemd --unit=command.service'
+	else
+		echo '. /run/vm/job/command'
+	fi
+} >"$job/main"
+{
 	echo "cd ${PWD@Q}; ulimit -n 1048576; status=0"
 	echo 'exec 3<>/dev/hvc0; stty -opost <&3'
 	echo "env -i HOME=/root PATH=/run/vm/bin:${PATH@Q} ${variables[*]@Q} ${*@Q} </dev/null >&3 2>&3 3>&- || status=\$?"
 	echo "echo \$status >/run/vm/job/status; exec /run/vm/busybox poweroff -f"
-} >"$job/main"
+} >"$job/command"
 {
 	cat "$kernel_dir/boot.cpio"
 	echo init | cpio --quiet -o -H newc -R 0:0 -D "$here"
