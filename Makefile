@@ -34,7 +34,7 @@ SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.
 
 .PHONY: help
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 .PHONY: build
 build: ## Build bin/egress-guard, a static binary
@@ -117,3 +117,5 @@ lint: ## Run go vet, golangci-lint and shellcheck
 .PHONY: clean
 clean: ## Remove what was built
 	rm -rf bin dist
+
+include deploy/deploy.mk

@@ -48,7 +48,7 @@ install_group() {
 		;;
 	k8s)
 		install_group helm
-		debian containerd runc containernetworking-plugins iptables iproute2 curl openssl
+		debian containerd runc containernetworking-plugins iptables iproute2 nftables curl openssl
 		conda_tool etcd etcd=3.4
 		conda_tool kubectl kubernetes-client=1.34
 		for program in kubelet kube-proxy; do

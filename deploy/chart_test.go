@@ -1,0 +1,130 @@
+//go:build outside
+
+// Package deploy tests the chart and the install, with the real helm.
+package deploy
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/goccy/go-yaml"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/limiter"
+)
+
+func run(t *testing.T, program string, args ...string) string {
+	t.Helper()
+	out, err := exec.Command(program, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s %s: %v\n%s", program, args, err, out)
+	}
+	return string(out)
+}
+
+func render(t *testing.T, flags ...string) string {
+	t.Helper()
+	return run(t, "helm", append([]string{"template", "guard", "helm"}, flags...)...)
+}
+
+func agentBinary(t *testing.T) string {
+	binary := os.Getenv("EGRESS_GUARD_TEST_BINARY")
+	if binary == "" {
+		t.Fatal("EGRESS_GUARD_TEST_BINARY is not set: use make test-outside")
+	}
+	return binary
+}
+
+func expectAll(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("no %q in:\n%s", part, text)
+		}
+	}
+}
+
+func TestChartLints(t *testing.T) {
+	run(t, "helm", "lint", "--strict", "helm")
+	run(t, "helm", "lint", "--strict", "helm", "--values", "testdata/everything.yaml")
+}
+
+func TestManifestIsCurrent(t *testing.T) {
+	committed, err := os.ReadFile("egress-guard.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if run(t, "./manifest.sh") != string(committed) {
+		t.Error("deploy/egress-guard.yaml does not match the chart: run make manifest")
+	}
+}
+
+func TestAgentTakesTheChartsFlags(t *testing.T) {
+	args := []string{"run", "--help"}
+	for _, match := range regexp.MustCompile(`(?m)^ +- "?(--[^"\n]+)`).FindAllStringSubmatch(render(t, "--values", "testdata/everything.yaml"), -1) {
+		args = append(args, match[1])
+	}
+	expectAll(t, strings.Join(args, " "), "--ca-dir=", "--upstream-ca=", "--store=rediss://valkey:6379", "--store-prefix=",
+		"--store-password-file=/etc/egress-guard/store/password", "--store-ca=/etc/egress-guard/store/ca.crt", "--store-timeout=1s")
+	run(t, agentBinary(t), args...)
+}
+
+func TestLimitsFollowTheSettings(t *testing.T) {
+	expectAll(t, render(t), fmt.Sprint("--max-traces=", limiter.DefaultMaxTraces, "\n"))
+	expectAll(t, render(t, "--values", "testdata/everything.yaml"),
+		"--max-traces=10485760\n", "memory: 2816Mi", "--drain-timeout=120s", "terminationGracePeriodSeconds: 150", "kind: PodMonitor")
+	expectAll(t, render(t, "--set", "resources.limits.memory=1Gi"), "memory: 1Gi", "cpu: 50m")
+}
+
+func TestPoliciesSurviveTheChart(t *testing.T) {
+	var configMap struct{ Data map[string]string }
+	rendered := render(t, "--values", "testdata/everything.yaml", "--show-only", "templates/configmap.yaml")
+	if err := yaml.Unmarshal([]byte(rendered), &configMap); err != nil {
+		t.Fatal(err)
+	}
+	for _, file := range []string{"object.yaml", "object.json", "text.yml"} {
+		p, err := policy.Parse(file, []byte(configMap.Data[file]))
+		if err != nil {
+			t.Fatalf("%v in:\n%s", err, rendered)
+		}
+		if rule := p.Rules[0]; rule.Matches != `\.example/{{x}}` || rule.Budget.Global != 10_000_000 {
+			t.Errorf("%s has %+v", file, rule)
+		}
+	}
+
+	rendered = render(t, "--set", "existingConfigMap=mine")
+	if strings.Contains(rendered, "kind: ConfigMap") || !strings.Contains(rendered, `name: "mine"`) {
+		t.Errorf("existingConfigMap is not used:\n%s", rendered)
+	}
+}
+
+func TestMistakesAreRefused(t *testing.T) {
+	for values, want := range map[string]string{
+		"maxTrace=5":                       "maxTrace",
+		"maxTraces=0":                      "maxTraces",
+		"store.url=valkey:6379":            "url",
+		"store.url=redis://:secret@valkey": "put it in store.secret",
+		"store.secret=valkey":              "store.url is not",
+		"policies.a=x,existingConfigMap=b": "not both",
+		`policies.a=x,policies.a\.yaml=y`:  "rename one",
+	} {
+		out, err := exec.Command("helm", "template", "helm", "--set", values).CombinedOutput()
+		if err == nil || !strings.Contains(string(out), want) {
+			t.Errorf("%s: got %v, want an error with %q:\n%s", values, err, want, out)
+		}
+	}
+}
+
+func TestInstall(t *testing.T) {
+	dir := t.TempDir()
+	run(t, "./install.sh", agentBinary(t), dir, "/opt/guard")
+	expectAll(t, run(t, filepath.Join(dir, "bin/egress-guard"), "version"), "egress-guard")
+	expectAll(t, run(t, "cat", filepath.Join(dir, "lib/systemd/system/egress-guard.service")), "ExecStart=/opt/guard/bin/egress-guard run")
+	expectAll(t, run(t, "bash", "-c", `source "$0" && complete -p egress-guard`,
+		filepath.Join(dir, "share/bash-completion/completions/egress-guard")), "egress-guard")
+}

@@ -1,0 +1,22 @@
+# Values that turn on every part of the chart.
+policies:
+  object: &policy
+    pods: {namespace: shop}
+    rules: [{matches: '\.example/{{x}}', ttl: 60, budget: {local: 20, global: 10000000}}]
+  object.json: *policy
+  text.yml: |
+    pods: {namespace: shop}
+    rules: [{matches: '\.example/{{x}}', ttl: 60, budget: {local: 20, global: 10000000}}]
+imagePullSecrets: [{name: registry}]
+tls: {caSecret: guard-ca, upstreamCAConfigMap: private-roots}
+store: {url: "rediss://valkey:6379", secret: valkey, caKey: ca.crt, prefix: "staging:"}
+maxTraces: 10485760
+drainTimeoutSeconds: 120
+extraArgs: [--store-timeout=1s]
+podMonitor: {enabled: true, labels: {release: prometheus}}
+podAnnotations: {team: platform}
+podLabels: {team: platform}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms: [{matchExpressions: [{key: pool, operator: Exists}]}]
