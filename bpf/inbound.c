@@ -222,23 +222,25 @@ static __always_inline bool should_copy(struct __sk_buff *skb, __u32 offset,
 }
 
 // Writes a record with the segment's next `length` bytes, at most `room`,
-// which the verifier wants to be a constant.
+// which must be a constant power of two.
 static __always_inline bool copy_piece(struct __sk_buff *skb, __u32 offset,
 				       const struct segment *segment, __u64 length,
 				       const __u32 room, __u64 flags)
 {
-	// Keeps the compiler from checking one register and passing another.
-	asm volatile("" : "+r"(length));
-	if (length < 1 || length > room)
+	if (!length)
 		return false;
-
 	struct segment *record = bpf_ringbuf_reserve(&segments, sizeof(*record) + room, 0);
 	if (!record)
 		return false;
 	*record = *segment;
 	record->length = length;
 	record->closes = segment->closes && length == segment->length;
-	record->copied = !bpf_skb_load_bytes(skb, offset, record + 1, length);
+
+	// The mask changes nothing, but shows the verifier the bounds. The barrier
+	// keeps the compiler from noticing that it changes nothing.
+	__u64 last = length - 1;
+	asm volatile("" : "+r"(last));
+	record->copied = !bpf_skb_load_bytes(skb, offset, record + 1, (last & (room - 1)) + 1);
 	bpf_ringbuf_submit(record, flags);
 	return true;
 }
@@ -253,8 +255,8 @@ static __always_inline void copy_payload(struct __sk_buff *skb, __u32 offset,
 
 		if (length <= SHORT_PIECE)
 			copied = copy_piece(skb, offset, segment, length, SHORT_PIECE, flags);
-		else if (length <= 768)
-			copied = copy_piece(skb, offset, segment, length, 768, flags);
+		else if (length <= 1024)
+			copied = copy_piece(skb, offset, segment, length, 1024, flags);
 		else if (length <= 2048)
 			copied = copy_piece(skb, offset, segment, length, 2048, flags);
 		else
