@@ -8,8 +8,9 @@ type claim struct {
 	priority int
 }
 
-// claims holds each claim's owner.
-type claims map[claim]*Policy
+// Claims finds two files that name the same cgroup, or the same pods, at the same
+// priority.
+type Claims map[claim]*Policy
 
 // claims returns one claim for each of p.selectorLines.
 func (p *Policy) claims() []claim {
@@ -23,8 +24,8 @@ func (p *Policy) claims() []claim {
 	return all
 }
 
-// add records all of p's claims, or none if one is taken.
-func (held claims) add(p *Policy) *Error {
+// Add records all that p selects, or nothing if an earlier policy has any of it.
+func (held Claims) Add(p *Policy) *Error {
 	wanted := p.claims()
 	for i, c := range wanted {
 		owner := held[c]
@@ -45,17 +46,4 @@ func (held claims) add(p *Policy) *Error {
 		held[c] = p
 	}
 	return nil
-}
-
-// Conflicts returns an error for each policy that names the same cgroup, or the
-// same pods, at the same priority as an earlier one.
-func Conflicts(policies []*Policy) []*Error {
-	var errs []*Error
-	held := claims{}
-	for _, p := range policies {
-		if err := held.add(p); err != nil {
-			errs = append(errs, err)
-		}
-	}
-	return errs
 }

@@ -139,10 +139,10 @@ func (d *Dir) validate(name string, c content) (version, *Error) {
 func (d *Dir) settleConflicts(next map[string]version, contents map[string]content, faults map[string]*Error) {
 	for again := true; again; {
 		again = false
-		held := claims{}
+		held := Claims{}
 		for _, name := range d.bySeniority(next, contents) {
 			p := next[name].policy
-			err := held.add(p)
+			err := held.Add(p)
 			if err == nil {
 				continue
 			}

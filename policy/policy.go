@@ -122,14 +122,15 @@ func (p *Policy) Match(url []byte) *Rule {
 
 // Steers reports whether a connection to dst goes through the agent.
 func (p *Policy) Steers(dst netip.AddrPort) bool {
-	port, addr := dst.Port(), dst.Addr().Unmap().WithZone("")
+	addr := dst.Addr().Unmap().WithZone("")
 	holdsAddr := func(prefix netip.Prefix) bool { return prefix.Contains(addr) }
-
-	if slices.Contains(p.Skip.Ports, port) || slices.ContainsFunc(p.Skip.CIDRs, holdsAddr) {
-		return false
-	}
-	return (len(p.Only.Ports) == 0 || slices.Contains(p.Only.Ports, port)) &&
+	return p.SteersPort(dst.Port()) && !slices.ContainsFunc(p.Skip.CIDRs, holdsAddr) &&
 		(len(p.Only.CIDRs) == 0 || slices.ContainsFunc(p.Only.CIDRs, holdsAddr))
+}
+
+// SteersPort is the half of [Policy.Steers] that looks at the port.
+func (p *Policy) SteersPort(port uint16) bool {
+	return !slices.Contains(p.Skip.Ports, port) && (len(p.Only.Ports) == 0 || slices.Contains(p.Only.Ports, port))
 }
 
 // Inspects reports whether tls.inspect covers host, a name or an address with

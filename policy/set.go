@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"path"
 	"slices"
+	"strings"
 )
 
 // A Set is the policies in force at one moment. The zero Set selects nothing.
@@ -163,4 +164,35 @@ func choose(candidates []*Policy) Selection {
 		}
 	}
 	return selection
+}
+
+// Naming returns the policies that a function of this name may be under: those
+// with that key, else the one that holds the cgroup of that path, else those
+// that could give a pod that name.
+func (s *Set) Naming(function string) []*Policy {
+	var found []*Policy
+	for _, p := range s.Policies {
+		if p.Key != "" && p.Key == function {
+			found = append(found, p)
+		}
+	}
+	if len(found) > 0 {
+		return found
+	}
+	if path.IsAbs(function) {
+		for cgroup := path.Clean(function); ; cgroup = path.Dir(cgroup) {
+			if p := s.SelectCgroup(cgroup).Policy; p != nil {
+				return []*Policy{p}
+			} else if cgroup == "/" {
+				return nil
+			}
+		}
+	}
+	namespace, _, isPod := strings.Cut(function, "/")
+	for _, p := range s.pods {
+		if isPod && p.Key == "" && newGlob(p.Pods.Namespace).matches(namespace) {
+			found = append(found, p)
+		}
+	}
+	return found
 }

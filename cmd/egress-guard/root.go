@@ -31,7 +31,9 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 	})
 	root.AddCommand(
 		newCACommand(),
+		newCheckCommand(),
 		newDemoCommand(),
+		newExplainCommand(),
 		newVersionCommand(),
 	)
 	return root

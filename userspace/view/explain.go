@@ -1,0 +1,91 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"net/netip"
+	"net/url"
+	"strconv"
+
+	"egress-guard/policy"
+)
+
+// Explain shows what each of a function's policies would make of a request.
+func Explain(w io.Writer, function string, policies []*policy.Policy, target *url.URL) error {
+	var p page
+	for i, each := range policies {
+		if i > 0 {
+			p.row()
+		}
+		p.row("Function:", function)
+		p.row("Policy:", each.File)
+		explainRequest(&p, each, target)
+	}
+	return p.writeTo(w)
+}
+
+func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
+	hidden := target.Scheme == "https" && !pol.Inspects(target.Hostname())
+	path := target.RequestURI()
+	if hidden {
+		path = "/"
+	}
+	matched := policy.AppendURL(nil, target.Scheme, []byte(target.Host), []byte(path))
+	p.row("Matched as:", string(matched))
+
+	steered, certain := steers(pol, target)
+	if !steered {
+		p.row("Result:", "not charged: skip or only keeps this destination from the agent")
+		return
+	}
+	if !certain {
+		p.row("Steered:", "only if the host's address passes skip.cidrs and only.cidrs")
+	}
+	if hidden {
+		p.row("HTTPS:", "the host is not in tls.inspect, so each connection counts once, as untraced")
+	}
+	rule := pol.Match(matched)
+	if rule == nil {
+		p.row("Result:", "no rule matches: forwarded and not charged")
+		return
+	}
+
+	p.row("Rule:", fmt.Sprintf("%s (line %d)", rule.Matches, rule.Line))
+	p.row("Window:", rule.TTL)
+	p.row("Counter:", cmp.Or(rule.Counter, "the default"))
+	for _, b := range []struct {
+		name, scope string
+		limit       int64
+		shown       bool
+	}{
+		{"local", "per trace and window", rule.Budget.Local, !hidden},
+		{"global", "untraced, per function and window", rule.Budget.Global, true},
+		{"total", "per function and window", rule.Budget.Total, rule.Budget.Total != policy.Unlimited},
+		{"lifetime", "per trace, with no reset", rule.Budget.Lifetime, !hidden && rule.Budget.Lifetime != policy.Unlimited},
+	} {
+		if b.shown {
+			p.row("Budget:", b.name+" "+limitText(b.limit)+" ("+b.scope+")")
+		}
+	}
+	if pol.ReceivedTraces && !hidden {
+		p.row("Traces:", "a trace id that the function did not receive counts as untraced")
+	}
+	switch {
+	case pol.Observe:
+		p.row("Over budget:", "reported and forwarded (mode: observe)")
+	case hidden:
+		p.row("Over budget:", "refused with the TLS alert access_denied")
+	default:
+		p.row("Over budget:", "refused with 429")
+	}
+}
+
+// steers judges a host that is a name by its port alone: nothing is looked up.
+func steers(pol *policy.Policy, target *url.URL) (steered, certain bool) {
+	port, _ := strconv.ParseUint(cmp.Or(target.Port(), map[string]string{"http": "80", "https": "443"}[target.Scheme]), 10, 16)
+	if addr, err := netip.ParseAddr(target.Hostname()); err == nil {
+		return pol.Steers(netip.AddrPortFrom(addr, uint16(port))), true
+	}
+	return pol.SteersPort(uint16(port)), len(pol.Skip.CIDRs)+len(pol.Only.CIDRs) == 0
+}
