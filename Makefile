@@ -79,12 +79,19 @@ test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
 	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
-bench: bench-proxy ## Run every benchmark; see docs/performance.md
+bench: bench-proxy bench-limiter ## Run every benchmark; see docs/performance.md
 
 .PHONY: bench-proxy
 bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestBench$$' -args $(BENCHFLAGS)
+
+.PHONY: bench-limiter
+bench-limiter: ## Measure the table of traces, and the shared store
+	$(TOOLS) bench
+	go test ./userspace/limiter -run '^$$' -bench 'Charge'
+	go test ./userspace/limiter -run '^$$' -bench 'Million|HandOver' -benchtime 1x
+	$(GO_TEST_AS_ROOT) -tags outside ./tests/outside -run '^$$' -bench '^BenchmarkStore$$' -benchtime 100000x
 
 .PHONY: soak
 soak: build ## Run one agent through reloads and container churn for SOAKTIME

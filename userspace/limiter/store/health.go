@@ -58,19 +58,21 @@ func (s *Store) check() {
 			s.fail(server, failed)
 			return
 		}
+		s.members = server.members()
 		s.mu.Lock()
 		s.failures = 0
 		s.mu.Unlock()
 		return
 	}
 
-	server, err := connect(&s.config)
+	server, err := connect(&s.config, s.members)
 	if err != nil {
 		s.markAway(err)
 	} else if failed := server.probe(tag); failed != nil {
 		server.close()
 		s.markAway(failed.err)
 	} else {
+		s.members = server.members()
 		s.markUp(server)
 	}
 }

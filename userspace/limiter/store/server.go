@@ -5,6 +5,8 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -33,7 +35,9 @@ type server struct {
 	password string
 }
 
-func connect(config *config) (*server, error) {
+// connect reaches the server at the configured addresses or, failing those, at
+// one of members: the nodes that a Cluster was last known to have.
+func connect(config *config, members []string) (*server, error) {
 	password, err := config.password()
 	if err != nil {
 		return nil, err
@@ -42,10 +46,23 @@ func connect(config *config) (*server, error) {
 	options := config.client
 	// A Sentinel that wants no password accepts any.
 	options.Password, options.Sentinel.Password = password, password
-	if s.client, err = valkey.NewClient(options); err != nil {
+	s.client, err = valkey.NewClient(options)
+	if err != nil && len(members) > 0 {
+		options.InitAddress = members
+		s.client, err = valkey.NewClient(options)
+	}
+	if err != nil {
 		return nil, s.redact(err)
 	}
 	return s, nil
+}
+
+// members returns the addresses of a Cluster's nodes, or nil for another server.
+func (s *server) members() []string {
+	if s.client.Mode() != valkey.ClientModeCluster {
+		return nil
+	}
+	return slices.Collect(maps.Keys(s.client.Nodes()))
 }
 
 // close does not wait, as a frozen server would make it.

@@ -33,7 +33,8 @@ type Store struct {
 	spent   spentBudgets
 	metrics metrics
 
-	server atomic.Pointer[server] // nil while away
+	server  atomic.Pointer[server] // nil while away
+	members []string               // of a Cluster; only monitor uses it
 
 	mu       sync.Mutex
 	status   Status
