@@ -1,0 +1,95 @@
+package proxy
+
+import (
+	"time"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/guard"
+	"egress-guard/userspace/h2"
+	"egress-guard/userspace/throttle"
+)
+
+// resets bounds how fast a function may open streams only to cancel them, which
+// costs the server much and escapes its limit on concurrent streams.
+var resets = throttle.New(1000, 10_000)
+
+// serveHTTP2 serves a connection whose client has begun the HTTP/2 preface.
+func (c *conn) serveHTTP2(client, upstream *leg) {
+	if client.layers > 0 {
+		c.caller.CountConnection(guard.HTTPS2)
+	} else {
+		c.caller.CountConnection(guard.HTTP2)
+	}
+	server := &serverLeg{leg: upstream, clientDone: make(chan struct{})}
+	relay := h2.New(client, server, &streamGuard{Caller: c.caller, scheme: client.scheme(), authority: c.authority()}, c.upgraded)
+	done := make(chan error, 1)
+	go func() { done <- relay.Run() }()
+
+	draining, clientDone := c.proxy.draining, server.clientDone
+	var check <-chan time.Time
+	for {
+		select {
+		case <-draining:
+			draining = nil
+			relay.Drain()
+		case <-clientDone:
+			// Nothing reads the client any more, but it can still fail or be closed.
+			clientDone, check = nil, time.Tick(stallTime)
+		case <-check:
+			if c.client.failed() {
+				c.abort()
+			}
+		case err := <-done:
+			if err != nil {
+				c.passReset()
+			}
+			return
+		}
+	}
+}
+
+// serverLeg tells when the relay has passed on the end of the client's stream.
+type serverLeg struct {
+	*leg
+	clientDone chan struct{}
+}
+
+func (s *serverLeg) CloseWrite() error {
+	close(s.clientDone)
+	return s.leg.CloseWrite()
+}
+
+// streamGuard is a function as an HTTP/2 relay sees it.
+type streamGuard struct {
+	*guard.Caller
+	scheme, authority string
+}
+
+func (g *streamGuard) Charge(req h2.Request) *h2.Refusal {
+	if req.Authority == "" {
+		req.Authority = g.authority
+	}
+	url := scratch.Get().(*[]byte)
+	defer scratch.Put(url)
+	*url = policy.AppendURL((*url)[:0], g.scheme, []byte(req.Authority), []byte(req.Path))
+	d := g.Decide(*url, req.Trace)
+	if d.Forward() {
+		return nil
+	}
+	return &h2.Refusal{
+		Problem:    d.AppendProblem(make([]byte, 0, 384)),
+		Detail:     d.Detail(),
+		RetryAfter: time.Duration(d.RetryAfterMillis()) * time.Millisecond,
+		TraceSpent: d.Budget == guard.Local || d.Budget == guard.Lifetime,
+	}
+}
+
+func (g *streamGuard) Reserve(bytes int) bool {
+	ok := g.Caller.Reserve(bytes)
+	if !ok {
+		g.CountLimit(limitBuffered)
+	}
+	return ok
+}
+
+func (g *streamGuard) AllowReset() bool { return resets.Allow(g.Function()) }
