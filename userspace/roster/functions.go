@@ -26,7 +26,6 @@ type Member struct {
 	Policy    *policy.Policy
 	Top       bool // it is selected itself, not through an ancestor
 	Pod       string
-	Ties      []*policy.Policy // others that select it, and lost by their file's name
 }
 
 // Functions returns all functions, by name.
@@ -50,9 +49,9 @@ func (r *Roster) Functions() []Function {
 	slices.SortFunc(selected, func(a, b *member) int { return cmp.Compare(a.Path, b.Path) })
 	for _, m := range selected {
 		f := function(m.kernel.Function, m.kernel.Policy)
-		f.Members = append(f.Members, Member{m.ID, m.Path, m.Dir, m.kernel.Policy, m.top, m.pod, m.kernel.Ties})
+		f.Members = append(f.Members, Member{m.ID, m.Path, m.Dir, m.kernel.Policy, m.top, m.pod})
 		if m.top && m.unguardable != "" {
-			f.Problems = append(f.Problems, fmt.Sprintf("pod %s: %s", m.pod, m.unguardable))
+			f.Problems = append(f.Problems, m.podProblem())
 		}
 		if m.err != nil {
 			f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s: %v", m.Path, m.err))
@@ -70,3 +69,38 @@ func (r *Roster) Functions() []Function {
 	}
 	return functions
 }
+
+// Names returns each name that the kernel may keep a tally under.
+func (r *Roster) Names() []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	names := slices.Collect(maps.Keys(r.keyed))
+	for _, m := range r.members {
+		for _, s := range []policy.Selection{m.kernel.Selection, m.kernel.Newborn} {
+			if s.Policy != nil {
+				names = append(names, s.Function)
+			}
+		}
+	}
+	return names
+}
+
+// Warnings describes the ties, and the pods that may be some function's but run unguarded.
+func (r *Roster) Warnings() []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var warnings []string
+	for _, m := range r.members {
+		if m.top && len(m.kernel.Ties) > 0 {
+			warnings = append(warnings, fmt.Sprintf("%s and %s tie for cgroup %s, and the first applies; give one a higher priority",
+				m.kernel.Policy.File, m.kernel.Ties[0].File, m.Path))
+		}
+		if m.kernel.Policy == nil && m.unguardable != "" {
+			warnings = append(warnings, m.podProblem())
+		}
+	}
+	slices.Sort(warnings)
+	return slices.Compact(warnings)
+}
+
+func (m *member) podProblem() string { return fmt.Sprintf("pod %s: %s", m.pod, m.unguardable) }

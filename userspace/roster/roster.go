@@ -7,6 +7,7 @@
 package roster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -36,9 +37,9 @@ type Options struct {
 	Logger *slog.Logger
 	// SelectPod is nil outside Kubernetes.
 	SelectPod func(set *policy.Set, cgroupPath string) pods.Match
-	// OnSelect, if set, is told when a policy comes to select the very cgroup at
-	// dir, and given the zero Selection when none does any more. It must be quick.
-	OnSelect func(dir string, s policy.Selection)
+	// OnSelect is told when a policy comes to select this very cgroup, and given
+	// the zero Selection when none does any more. It must be quick.
+	OnSelect func(cgroupPath string, s policy.Selection)
 }
 
 // Roster is safe for concurrent use.
@@ -152,7 +153,7 @@ func (r *Roster) classify(m *member) {
 	m.top, m.pod, m.unguardable = match.Policy != nil, match.Pod, match.Unguardable
 	if !m.top && m.Parent != nil {
 		parent := r.members[m.Parent.ID]
-		m.kernel.Selection, m.pod, m.unguardable = parent.kernel.Selection, parent.pod, parent.unguardable
+		m.kernel.Selection, m.pod = parent.kernel.Selection, cmp.Or(m.pod, parent.pod)
 		m.kernel.Waiting = m.kernel.Waiting || (parent.kernel.Waiting && !parent.kernel.Open)
 	}
 	if m.kernel.Open = match.Open; m.kernel.Open {
@@ -163,16 +164,16 @@ func (r *Roster) classify(m *member) {
 		}
 	}
 
-	// The caller is bound first, as the kernel may send its traffic at once.
+	// The kernel is told last, as it may send the cgroup's traffic at once.
 	changed := m.kernel.Policy != before.kernel.Policy || m.kernel.Function != before.kernel.Function
+	if m.top != before.top || (m.top && changed) {
+		r.OnSelect(m.Path, match.Selection)
+	}
 	if changed {
 		if m.caller == nil {
 			m.caller = r.Guard.NewCaller(m.Path)
 		}
 		m.caller.Bind(m.kernel.Selection)
-	}
-	if r.OnSelect != nil && (m.top != before.top || (m.top && changed)) {
-		r.OnSelect(m.Dir, match.Selection)
 	}
 	if m.top && changed && len(match.Ties) > 0 {
 		r.Logger.Warn("policies tie; give one a higher priority",
@@ -210,8 +211,8 @@ func (o *observer) Removed(c *cgroups.Cgroup) {
 	delete(o.members, c.ID)
 	m.gone = true
 	m.unbindIfUnused()
-	if m.top && o.OnSelect != nil {
-		o.OnSelect(m.Dir, policy.Selection{})
+	if m.top {
+		o.OnSelect(m.Path, policy.Selection{})
 	}
 	if err := o.Kernel.DeleteCgroup(c.ID); err != nil {
 		o.Logger.Error("cannot tell the kernel that a cgroup has gone", "cgroup", c.Path, "error", err)

@@ -1,0 +1,106 @@
+package agent
+
+import (
+	"fmt"
+	"net"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"egress-guard/userspace/guard"
+	"egress-guard/userspace/netns"
+)
+
+var (
+	buildInfoDesc = prometheus.NewDesc("egress_guard_build_info",
+		"Always 1; the label is the release.", []string{"version"}, nil)
+	policiesDesc = prometheus.NewDesc("egress_guard_policies",
+		"Policies in force.", nil, nil)
+	policyErrorsDesc = prometheus.NewDesc("egress_guard_policy_errors",
+		"Faults in the policy directory. A broken file's last good version stays in force.", nil, nil)
+	unguardedDesc = prometheus.NewDesc("egress_guard_function_unguarded",
+		"1 if some of the function's new connections cannot be steered; status says why.", []string{"function"}, nil)
+	openDesc = prometheus.NewDesc("egress_guard_open_connections",
+		"Connections that the agent holds or relays.", []string{"function"}, nil)
+	kernelDesc = prometheus.NewDesc("egress_guard_kernel_decisions_total",
+		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
+)
+
+// listenForMetrics takes the predecessor's listener if that is the one wanted,
+// so that the address is never refused.
+func (a *agent) listenForMetrics(previous *predecessor) error {
+	own, err := netns.Own()
+	if err != nil {
+		return err
+	}
+	if previous != nil && !a.MetricsAddrSet {
+		a.MetricsAddr = previous.MetricsAddr
+	}
+	var listener net.Listener
+	if previous != nil && previous.Namespace == own.Inode() && previous.MetricsAddr == a.MetricsAddr {
+		listener, err = net.FileListener(previous.metrics)
+	} else {
+		listener, err = net.Listen("tcp", a.MetricsAddr)
+	}
+	if previous != nil {
+		_ = previous.metrics.Close()
+	}
+	if err != nil {
+		return fmt.Errorf("%w; choose another --metrics-addr", err)
+	}
+	a.metrics = listener.(*net.TCPListener)
+	a.onClose(func() { _ = listener.Close() })
+	return nil
+}
+
+func (a *agent) register() {
+	a.registry = prometheus.NewRegistry()
+	a.registry.MustRegister(
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		a.guard, a.inbound, (*collector)(a),
+	)
+	if a.store != nil {
+		a.registry.MustRegister(a.store)
+	}
+}
+
+// collector is the agent as Prometheus sees it.
+type collector agent
+
+func (a *collector) Describe(descs chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{buildInfoDesc, policiesDesc, policyErrorsDesc, unguardedDesc, openDesc, kernelDesc} {
+		descs <- desc
+	}
+}
+
+func (a *collector) Collect(metrics chan<- prometheus.Metric) {
+	gauge := func(desc *prometheus.Desc, value int, labels ...string) {
+		metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
+	}
+	set := a.roster.Policies()
+	gauge(buildInfoDesc, 1, a.Version)
+	gauge(policiesDesc, len(set.Policies))
+	gauge(policyErrorsDesc, len(set.Errors))
+
+	troubled := map[string]int{}
+	for _, f := range *a.scanned.Load() {
+		troubled[f.Name] = min(len(f.Problems), 1)
+	}
+	for _, f := range a.roster.Functions() {
+		gauge(unguardedDesc, troubled[f.Name], guard.Label(f.Name))
+		gauge(openDesc, a.steerer.OpenConnections(f.Name), guard.Label(f.Name))
+	}
+
+	tallies, err := a.datapath.Tallies(a.roster.Names())
+	if err != nil {
+		a.Logger.Warn("cannot read the kernel's counts", "error", err)
+	}
+	for function, tally := range tallies {
+		for decision, count := range map[string]uint64{
+			"direct": tally.Direct, "denied": tally.Denied, "unguardable": tally.Unguardable,
+			"quic_refused": tally.QUICRefused, "ring_full": tally.RingFull,
+		} {
+			metrics <- prometheus.MustNewConstMetric(kernelDesc, prometheus.CounterValue, float64(count), guard.Label(function), decision)
+		}
+	}
+}

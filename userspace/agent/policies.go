@@ -1,0 +1,109 @@
+package agent
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/ca"
+)
+
+// loadPolicies reads the policies for the start. A broken file stops it, unless
+// --keep-going is set, or a predecessor has a good version of that file in force.
+func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
+	if a.CADir != "" {
+		var err error
+		if a.authority, err = ca.Open(a.CADir); err != nil {
+			return nil, err
+		}
+	}
+	a.policies = policy.NewDir(a.PolicyDir, a.checkPolicy)
+	if takeover || a.KeepGoing {
+		if err := a.inheritPolicies(); err != nil {
+			a.Logger.Warn("cannot read the last good policies", "error", err)
+		}
+	}
+	set, err := a.policies.Load()
+	if err != nil {
+		return nil, err
+	}
+	var fatal []error
+	for _, fault := range set.Errors {
+		inForce := slices.ContainsFunc(set.Policies, func(p *policy.Policy) bool { return p.File == fault.File })
+		if !a.KeepGoing && (!takeover || !inForce) {
+			fatal = append(fatal, fault)
+		}
+	}
+	if len(fatal) > 0 {
+		return nil, errors.Join(fatal...)
+	}
+	a.logFaults(set)
+	return set, nil
+}
+
+// checkPolicy finds what this agent, with its flags, could not enforce.
+func (a *agent) checkPolicy(p *policy.Policy) error {
+	if p.Pods != nil && a.NodeName == "" {
+		return errors.New("pods are known only in Kubernetes; start the agent with --node-name, or select by cgroup")
+	}
+	for _, host := range p.Inspect {
+		if a.authority == nil {
+			return errors.New("tls.inspect needs a CA; make one with 'egress-guard ca init', and start the agent with --ca-dir")
+		}
+		if err := a.authority.CanSign(host); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *agent) reload(set *policy.Set) {
+	a.roster.Apply(set)
+	a.succession.whileAlone(a.savePolicies)
+	a.logFaults(set)
+	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
+}
+
+func (a *agent) logFaults(set *policy.Set) {
+	for _, fault := range set.Errors {
+		a.Logger.Error("a policy is broken; its last good version, if any, stays in force", "error", fault)
+	}
+	if len(set.Policies) == 0 {
+		a.Logger.Warn("no policy is in force, so nothing is guarded", "policyDir", a.PolicyDir)
+	}
+}
+
+func (a *agent) inheritPolicies() error {
+	raw, err := os.ReadFile(filepath.Join(a.StateDir, policiesFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	var files map[string][]byte
+	if err := json.Unmarshal(raw, &files); err != nil {
+		return fmt.Errorf("%s: %w", policiesFile, err)
+	}
+	a.policies.Inherit(files)
+	return nil
+}
+
+// savePolicies keeps the last good policies for the next agent.
+func (a *agent) savePolicies() {
+	path := filepath.Join(a.StateDir, policiesFile)
+	raw, err := json.Marshal(a.policies.LastGood())
+	if err == nil {
+		err = os.WriteFile(path+".new", raw, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(path+".new", path)
+	}
+	if err != nil {
+		a.Logger.Warn("cannot save the last good policies", "error", err)
+	}
+}

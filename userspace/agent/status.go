@@ -1,0 +1,109 @@
+package agent
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"strings"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/admin"
+	"egress-guard/userspace/guard"
+	"egress-guard/userspace/steer"
+)
+
+// Ready implements admin.Agent.
+func (a *agent) Ready() error {
+	if a.stopping.Load() {
+		return errors.New("the agent is stopping")
+	}
+	if a.pods != nil && a.roster.Policies().HasPods() && !a.pods.Synced() {
+		return errors.Join(errors.New("the node's pods have not been listed yet"), a.pods.Err())
+	}
+	return nil
+}
+
+// Status implements admin.Agent. It looks at the host afresh.
+func (a *agent) Status() admin.Status {
+	status := admin.Status{
+		Version: a.Version, PID: os.Getpid(), Started: a.started, Ready: true,
+		CgroupRoot: a.CgroupRoot, PolicyDir: a.PolicyDir, MetricsAddr: a.metrics.Addr().String(),
+		PolicyErrors: append([]*policy.Error{}, a.roster.Policies().Errors...),
+		Warnings:     a.roster.Warnings(),
+		TableEntries: a.table.Len(), TableCapacity: a.table.Cap(),
+		Functions: []admin.Function{},
+	}
+	warn := func(err error) {
+		if err != nil {
+			status.Warnings = append(status.Warnings, err.Error())
+		}
+	}
+	if err := a.Ready(); err != nil {
+		status.Ready, status.NotReady = false, err.Error()
+	}
+	if a.store != nil {
+		status.Store = new(a.store.Status())
+	}
+	if a.pods != nil {
+		warn(a.pods.Err())
+	}
+
+	functions := a.steerer.Scan()
+	unguarded, err := a.steerer.Unguarded(functions)
+	warn(err)
+	tallies, err := a.datapath.Tallies(a.roster.Names())
+	warn(err)
+	stats := map[string]guard.FunctionStats{}
+	for _, s := range a.guard.Stats() {
+		stats[s.Function] = s
+	}
+	for _, f := range functions {
+		function := describe(f)
+		function.TracesFallback = a.inbound.Fallback(f.Name)
+		function.OpenConnections, function.UnguardedConnections = a.steerer.OpenConnections(f.Name), unguarded[f.Name]
+		function.Kernel, function.Stats = tallies[f.Name], stats[f.Name]
+		status.Functions = append(status.Functions, function)
+	}
+	return status
+}
+
+func describe(f steer.Function) admin.Function {
+	function := admin.Function{
+		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe,
+		Waiting: len(f.Members) == 0, Reason: strings.Join(f.Problems, "; "),
+		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: append([]steer.Namespace{}, f.Namespaces...),
+	}
+	if function.Waiting {
+		function.Reason = "waiting: no cgroup is selected yet"
+	}
+	function.Guarded = function.Reason == ""
+	for _, member := range f.Members {
+		if member.Top {
+			function.Cgroups = append(function.Cgroups, member.Path)
+		}
+		if member.Pod != "" && !slices.Contains(function.Pods, member.Pod) {
+			function.Pods = append(function.Pods, member.Pod)
+		}
+	}
+	return function
+}
+
+// noteScan logs the functions that have become unguarded, and drops the
+// kernel's counts of those that are gone.
+func (a *agent) noteScan(functions []steer.Function) {
+	troubled := map[string]bool{}
+	for _, f := range *a.scanned.Swap(&functions) {
+		troubled[f.Name] = len(f.Problems) > 0
+	}
+	for _, f := range functions {
+		if len(f.Problems) > 0 && !troubled[f.Name] {
+			a.Logger.Warn("a function is not guarded", "function", f.Name, "reason", strings.Join(f.Problems, "; "))
+		}
+	}
+	if a.stopping.Load() {
+		return // the counts may be a successor's by now
+	}
+	if err := a.datapath.PruneTallies(a.roster.Names()); err != nil {
+		a.Logger.Warn("cannot prune the kernel's counts", "error", err)
+	}
+}
