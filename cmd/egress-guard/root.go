@@ -34,6 +34,9 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		newCheckCommand(),
 		newDemoCommand(),
 		newExplainCommand(),
+		newExecCommand(),
+		newRunCommand(),
+		newUninstallCommand(),
 		newVersionCommand(),
 	)
 	return root

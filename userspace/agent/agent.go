@@ -65,7 +65,7 @@ type agent struct {
 	succession *succession
 
 	stopping atomic.Bool
-	scanned atomic.Pointer[[]steer.Function]
+	scanned  atomic.Pointer[[]steer.Function]
 }
 
 // Run guards until ctx ends or a successor takes over, and then drains.
