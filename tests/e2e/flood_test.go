@@ -87,6 +87,11 @@ func TestAFloodOfConnections(t *testing.T) {
 
 	open := f.openConnections(3 * limit)
 
+	// The agent may have been slow to close the function's earlier connections.
+	rig.Eventually(t, "the function has its whole allowance", func() bool {
+		open = append(open, f.openConnections(5)...)
+		return len(open) >= limit
+	})
 	rig.Equal(t, "connections open", len(open), limit)
 	f.wantContained()
 	closeEach(open)
