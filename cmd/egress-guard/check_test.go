@@ -87,7 +87,7 @@ func TestExplain(t *testing.T) {
 func TestEveryCommandHasAnExample(t *testing.T) {
 	var visit func(*cobra.Command)
 	visit = func(cmd *cobra.Command) {
-		if cmd.Runnable() && !cmd.Hidden && (cmd.Short == "" || !strings.Contains(cmd.Example, "egress-guard ")) {
+		if !cmd.HasSubCommands() && !cmd.Hidden && (cmd.Short == "" || !strings.Contains(cmd.Example, "egress-guard ")) {
 			t.Errorf("%s lacks a summary or an example", cmd.CommandPath())
 		}
 		for _, child := range cmd.Commands() {

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"egress-guard/policy"
+	"egress-guard/userspace/chain"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/trace"
 )
@@ -30,6 +31,7 @@ type binding struct {
 	// selects it.
 	function *function
 	totalled bool
+	source   *chain.Source
 }
 
 // NewCaller returns the Caller of a cgroup. Until bound, it charges nothing.
@@ -49,6 +51,7 @@ func (c *Caller) Bind(s policy.Selection) {
 		next.function = newFunction("")
 	} else {
 		next.Selection, next.function = s, c.guard.acquire(s.Function)
+		next.source = &chain.Source{Function: s.Function, Cgroup: c.cgroup}
 		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
 			return r.Budget.Total != policy.Unlimited
 		})
@@ -111,8 +114,11 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	if v.Overflow {
 		c.CountLimit(limitMaxTraces)
 	}
+	if !id.IsZero() {
+		c.guard.recordCall(b.source, url, rule.Budget, &d, &v)
+	}
 	if v.First {
-		c.logRefusal(b.function, rule, d)
+		c.logRefusal(b.function, rule, url, d)
 	}
 	return d
 }

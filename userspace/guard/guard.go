@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"sync"
 
+	"egress-guard/userspace/chain"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/trace"
 )
@@ -41,11 +42,14 @@ type Options struct {
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
+	// Listens helps to tell which function answers a trace's calls.
+	Listens chain.Listens
 }
 
 // A Guard decides the requests of all functions. It is a prometheus.Collector.
 type Guard struct {
 	options Options
+	chains  *chain.Recorder
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -57,7 +61,7 @@ func New(options Options) *Guard {
 	if options.Logger == nil {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
-	g := &Guard{options: options, functions: make(map[string]*function)}
+	g := &Guard{options: options, chains: chain.New(options.Listens), functions: make(map[string]*function)}
 	options.Limiter.OnClose(g.windowClosed)
 	return g
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
+	"egress-guard/userspace/chain"
 )
 
 const (
@@ -19,8 +20,8 @@ const (
 	limitMaxTraces = "max_traces"
 )
 
-// logRefusal names the rule, not the URL, which may hold secrets.
-func (c *Caller) logRefusal(f *function, rule *policy.Rule, d Decision) {
+// logRefusal names the rule and the host, not the path, which may hold secrets.
+func (c *Caller) logRefusal(f *function, rule *policy.Rule, url []byte, d Decision) {
 	if !f.refusalLog.Allow() {
 		f.unlogged.Add(1)
 		return
@@ -29,13 +30,16 @@ func (c *Caller) logRefusal(f *function, rule *policy.Rule, d Decision) {
 	if !d.Trace.IsZero() {
 		attrs = append(attrs, "trace_id", d.Trace.String())
 	}
+	if report, ok := c.guard.chains.Report(d.Trace); ok {
+		attrs = append(attrs, "chain", report.Summary, "shape", report.Shape)
+	}
 	if d.MadeUp {
 		attrs = append(attrs, "made_up", true)
 	}
 	if d.RetryAfter > 0 {
 		attrs = append(attrs, "retry_after_ms", d.RetryAfterMillis())
 	}
-	attrs = append(attrs, "rule", rule.Matches, "cgroup", c.cgroup)
+	attrs = append(attrs, "host", chain.Host(url), "rule", rule.Matches, "cgroup", c.cgroup)
 	if n := f.unlogged.Swap(0); n > 0 {
 		attrs = append(attrs, "lines_dropped", n)
 	}

@@ -3,7 +3,6 @@ package listeners
 import (
 	"encoding/binary"
 	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -18,10 +17,15 @@ const (
 	attrCgroupID  = 21 // INET_DIAG_CGROUP_ID
 )
 
-// listening returns the addresses at which the cgroups with these ids listen for
-// TCP, in the calling thread's namespace.
-func listening(cgroups []uint64) ([]netip.AddrPort, error) {
-	var found []netip.AddrPort
+// A Socket is a listening TCP socket.
+type Socket struct {
+	Addr          netip.AddrPort
+	Inode, Cgroup uint64
+}
+
+// TCP returns the listening sockets of the calling thread's network namespace.
+func TCP() ([]Socket, error) {
+	var found []Socket
 	for family, addrLen := range map[byte]int{unix.AF_INET: 4, unix.AF_INET6: 16} {
 		body := make([]byte, sizeofRequest)
 		body[0], body[1] = family, unix.IPPROTO_TCP
@@ -40,9 +44,13 @@ func listening(cgroups []uint64) ([]netip.AddrPort, error) {
 			if err != nil {
 				return nil, err
 			}
-			if id := attrs[attrCgroupID].Value; len(id) == 8 && slices.Contains(cgroups, binary.NativeEndian.Uint64(id)) {
+			if id := attrs[attrCgroupID].Value; len(id) == 8 {
 				addr, _ := netip.AddrFromSlice(message[8 : 8+addrLen])
-				found = append(found, netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16(message[4:])))
+				found = append(found, Socket{
+					Addr:   netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16(message[4:])),
+					Inode:  uint64(binary.NativeEndian.Uint32(message[sizeofMessage-4:])),
+					Cgroup: binary.NativeEndian.Uint64(id),
+				})
 			}
 		}
 	}

@@ -11,13 +11,13 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"syscall"
 	"time"
 
+	"egress-guard/userspace/cgroups"
 	"egress-guard/userspace/netns"
 )
 
@@ -104,7 +104,12 @@ func survey(dir string) (site, error) {
 				s.addrs = append(s.addrs, prefix.Addr())
 			}
 		}
-		s.listeners, err = listening(ids)
+		sockets, err := TCP()
+		for _, socket := range sockets {
+			if slices.Contains(ids, socket.Cgroup) {
+				s.listeners = append(s.listeners, socket.Addr)
+			}
+		}
 		return err
 	})
 	return s, err
@@ -121,8 +126,9 @@ func walk(dir string) (ids []uint64, pid int) {
 			ids = append(ids, info.Sys().(*syscall.Stat_t).Ino)
 		}
 		if pid == 0 {
-			procs, _ := os.ReadFile(filepath.Join(path, "cgroup.procs"))
-			_, _ = fmt.Sscan(string(procs), &pid)
+			if pids, _ := cgroups.Processes(path); len(pids) > 0 {
+				pid = pids[0]
+			}
 		}
 		if len(ids) == maxCgroups {
 			return fs.SkipAll
