@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"runtime"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -12,7 +13,8 @@ import (
 const (
 	bufferSize = 32 << 10
 
-	// readsPerTurn bounds how long a pump keeps its socket locked against Close.
+	// readsPerTurn bounds how long a pump keeps its core from other
+	// connections, and its socket locked against Close.
 	readsPerTurn = 16
 )
 
@@ -116,6 +118,7 @@ func (p *pump) turn(fd uintptr) (done bool) {
 			return true
 		}
 	}
+	runtime.Gosched()
 	return true
 }
 

@@ -1,9 +1,7 @@
 package proxy
 
 import (
-	"errors"
 	"io"
-	"math"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -14,13 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// stallTime is how long bytes from an end that has failed wait for the other
-// end to take them.
-const stallTime = time.Second
+// maxUnsent bounds what the kernel queues for a far end that is not reading.
+// That memory is the agent's, and would otherwise grow to megabytes a socket.
+const maxUnsent = 128 << 10
 
 var longAgo = time.Unix(1, 0)
-
-var errStalled = errors.New("too many of the function's connections are not being read")
 
 // errWouldBlock is a temporary net.Error, which crypto/tls resumes from.
 var errWouldBlock error = unix.EAGAIN
@@ -49,12 +45,12 @@ type socket struct {
 	pumping bool
 	woken   bool
 
-	writeMu    sync.Mutex
-	unsent     []byte
-	writeErr   error
-	stalled    atomic.Bool
-	stallTimer *time.Timer
-	sendFunc   func(uintptr) bool // s.send, bound once
+	writeMu  sync.Mutex
+	unsent   []byte
+	writeErr error
+	written  int // counts only up to bufferSize
+	stall    stall
+	sendFunc func(uintptr) bool // s.send, bound once
 }
 
 func (s *socket) init(c *conn, tcp *net.TCPConn, peer *socket) {
@@ -100,9 +96,7 @@ func (s *socket) Write(p []byte) (int, error) {
 	defer s.writeMu.Unlock()
 	s.unsent, s.writeErr = p, nil
 	err := s.raw.Write(s.sendFunc)
-	if s.endStall() && !errors.Is(s.writeErr, errStalled) {
-		s.conn.caller.Release(bufferSize)
-	}
+	s.endStall()
 	n := len(p) - len(s.unsent)
 	s.unsent = nil
 	if s.writeErr != nil {
@@ -112,6 +106,12 @@ func (s *socket) Write(p []byte) (int, error) {
 }
 
 func (s *socket) send(fd uintptr) (done bool) {
+	if s.written < bufferSize {
+		// Short connections are spared the system call.
+		if s.written += len(s.unsent); s.written >= bufferSize {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
+		}
+	}
 	for len(s.unsent) > 0 {
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, fd,
 			uintptr(unsafe.Pointer(&s.unsent[0])), uintptr(len(s.unsent)), unix.MSG_NOSIGNAL, 0, 0)
@@ -119,12 +119,8 @@ func (s *socket) send(fd uintptr) (done bool) {
 		case 0:
 			s.unsent = s.unsent[n:]
 		case unix.EAGAIN:
-			if s.beginStall() && !s.conn.caller.Reserve(bufferSize) {
-				s.conn.caller.CountLimit(limitBuffered)
-				s.writeErr = errStalled
-				return true
-			}
-			return false
+			s.writeErr = s.beginStall(bufferSize)
+			return s.writeErr != nil
 		default:
 			s.writeErr = s.writeFailed(errno)
 			return true
@@ -149,44 +145,10 @@ func (s *socket) whenWritable(try func(fd uintptr) bool) error {
 	return s.raw.Write(func(fd uintptr) bool {
 		done := try(fd)
 		if !done {
-			s.beginStall()
+			_ = s.beginStall(0)
 		}
 		return done
 	})
-}
-
-// beginStall reports whether a write has only now had to wait. The goroutine
-// that waits is the one that would notice the other socket fail, so a timer
-// takes over that job.
-func (s *socket) beginStall() bool {
-	if s.stalled.Swap(true) {
-		return false
-	}
-	if s.stallTimer == nil {
-		s.stallTimer = time.AfterFunc(math.MaxInt64, s.checkStall)
-	}
-	s.stallTimer.Reset(stallTime)
-	return true
-}
-
-func (s *socket) checkStall() {
-	switch {
-	case !s.stalled.Load():
-	case s.peer.failed():
-		s.conn.abort()
-	default:
-		s.stallTimer.Reset(stallTime)
-	}
-}
-
-// endStall reports whether the write had to wait.
-func (s *socket) endStall() bool {
-	if !s.stalled.Load() {
-		return false
-	}
-	s.stalled.Store(false)
-	s.stallTimer.Stop()
-	return true
 }
 
 // failed reports whether the socket was closed here, reset, or timed out.

@@ -1,0 +1,84 @@
+package proxy
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// stallTime is how long a write may wait before it counts as a long stall, and
+	// how long the bytes from an end that has failed wait for the other to take them.
+	stallTime = time.Second
+
+	// longStallCost is taken from the function's allowance for a long stall, so
+	// as to bound how many full socket buffers one function can leave lying.
+	longStallCost = 64 << 10
+)
+
+var errStalled = errors.New("too many of the function's connections are not being read")
+
+// stall is a write that waits for the far end to read.
+type stall struct {
+	active atomic.Bool
+
+	mu       sync.Mutex
+	timer    *time.Timer
+	reserved int
+}
+
+// beginStall is called each time that a write has to wait, with the bytes that
+// it holds. The goroutine that waits is the one that would notice the other
+// socket fail, so a timer takes over that job.
+func (s *socket) beginStall(holds int) error {
+	if s.stall.active.Swap(true) {
+		return nil
+	}
+	s.stall.mu.Lock()
+	defer s.stall.mu.Unlock()
+	if s.stall.timer == nil {
+		s.stall.timer = time.AfterFunc(stallTime, s.checkStall)
+	} else {
+		s.stall.timer.Reset(stallTime)
+	}
+	return s.reserveForStall(holds)
+}
+
+func (s *socket) checkStall() {
+	s.stall.mu.Lock()
+	hopeless := false
+	if s.stall.active.Load() {
+		hopeless = s.peer.failed() || s.reserveForStall(longStallCost) != nil
+		s.stall.timer.Reset(stallTime)
+	}
+	s.stall.mu.Unlock()
+	if hopeless {
+		s.conn.abort()
+	}
+}
+
+// reserveForStall brings what the stall has reserved up to total.
+func (s *socket) reserveForStall(total int) error {
+	if more := total - s.stall.reserved; more > 0 {
+		if !s.conn.caller.Reserve(more) {
+			s.conn.caller.CountLimit(limitBuffered)
+			return errStalled
+		}
+		s.stall.reserved = total
+	}
+	return nil
+}
+
+// endStall is called at the end of every write.
+func (s *socket) endStall() {
+	if !s.stall.active.Load() {
+		return
+	}
+	s.stall.mu.Lock()
+	defer s.stall.mu.Unlock()
+	s.stall.active.Store(false)
+	s.stall.timer.Stop()
+	s.conn.caller.Release(s.stall.reserved)
+	s.stall.reserved = 0
+}
