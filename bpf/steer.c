@@ -150,11 +150,13 @@ static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct
 		if (!id)
 			break;
 		const struct cgroup_entry *next = bpf_map_lookup_elem(&cgroups, &id);
-		if (!next && !entry)
-			continue; // still above --cgroup-root
-		newborn = !next;
-		if (newborn)
+		if (!next) {
+			barrier_var(entry); // or clang ORs the two pointers, which the verifier refuses
+			if (!entry)
+				continue; // still above --cgroup-root
+			newborn = true;
 			break;
+		}
 		entry = next;
 		s->level = level;
 		if (!(entry->own.flags & SELECTION_OPEN))
@@ -285,7 +287,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct bpf_sock *sk)
 	if (is_ipv4(skb)) {
 		e.dialled.src = mapped(sk->src_ip4);
 		e.dialled.dst = mapped(sk->dst_ip4);
-		asm volatile("" ::: "memory"); // keeps clang from merging these loads with those below
+		barrier(); // keeps clang from merging these loads with those below
 	} else {
 		e.dialled.src = ADDRESS(sk->src_ip6);
 		e.dialled.dst = ADDRESS(sk->dst_ip6);
@@ -386,7 +388,7 @@ int on_lookup(struct bpf_sk_lookup *ctx)
 	if (ctx->family == AF_INET) {
 		key.wire.src = mapped(ctx->remote_ip4);
 		key.wire.dst = mapped(ctx->local_ip4);
-		asm volatile("" ::: "memory"); // as in on_syn
+		barrier(); // as in on_syn
 	} else {
 		key.wire.src = ADDRESS(ctx->remote_ip6);
 		key.wire.dst = ADDRESS(ctx->local_ip6);

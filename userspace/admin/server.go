@@ -19,38 +19,32 @@ import (
 // Socket is the name of the socket in the state directory.
 const Socket = "agent.sock"
 
-// Agent is what the surfaces show.
+// Agent is what the commands ask.
 type Agent interface {
 	Status() Status
-	// Ready returns nil once the policies are really in force.
-	Ready() error
 }
 
 // ServeMetrics serves /metrics, /healthz and /readyz until the server is closed.
-func ServeMetrics(listener net.Listener, agent Agent, metrics prometheus.Gatherer) *http.Server {
-	mux := probes(agent)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
-	return serve(listener, mux)
-}
-
-// ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent) *http.Server {
-	mux := probes(agent)
-	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
-	return serve(listener, mux)
-}
-
-func probes(agent Agent) *http.ServeMux {
+// ready returns nil while the policies are really in force.
+func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func() error) *http.Server {
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := agent.Ready(); err != nil {
+		if err := ready(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")
 	})
-	return mux
+	return serve(listener, mux)
+}
+
+// ServeCommands answers a [Client] until the server is closed.
+func ServeCommands(listener net.Listener, agent Agent) *http.Server {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
+	return serve(listener, mux)
 }
 
 func reply(w http.ResponseWriter, value any) {

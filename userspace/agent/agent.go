@@ -19,8 +19,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"egress-guard/loader"
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
@@ -59,13 +57,12 @@ type agent struct {
 	proxy     *proxy.Proxy
 	steerer   *steer.Steerer
 
-	registry   *prometheus.Registry
-	metrics    *net.TCPListener
-	servers    []*http.Server
+	metrics    endpoint
+	commands   *http.Server
 	succession *succession
 
-	stopping atomic.Bool
-	scanned  atomic.Pointer[[]steer.Function]
+	announced, stopping atomic.Bool
+	scanned             atomic.Pointer[[]steer.Function]
 }
 
 // Run guards until ctx ends or a successor takes over, and then drains.
@@ -87,6 +84,7 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer a.lock.Close()
+	defer a.metrics.close()
 	inherited := a.state.Attached()
 	if err := a.start(ctx, previous); err != nil {
 		a.close()
@@ -145,7 +143,7 @@ func (a *agent) start(ctx context.Context, previous *predecessor) error {
 		return err
 	}
 	if previous != nil {
-		previous.dismiss()
+		previous.dismiss(a.metrics.inherited)
 	}
 	a.announce(previous)
 	return nil
@@ -204,7 +202,6 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(a.steerer.Close)
-	a.register()
 	return nil
 }
 
@@ -223,13 +220,17 @@ func (a *agent) announce(previous *predecessor) {
 	a.savePolicies()
 	a.scanned.Store(new([]steer.Function))
 	a.succession = newSuccession(a)
+	a.register()
+	a.announced.Store(true)
 
 	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
 		a.fail(err)
 	} else {
-		a.servers = append(a.servers, admin.ServeCommands(commands, a))
+		a.commands = admin.ServeCommands(commands, a)
 	}
-	a.servers = append(a.servers, admin.ServeMetrics(a.metrics, a, a.registry))
+	if a.metrics.inherited {
+		a.serveMetrics()
+	}
 	if err := a.succession.listen(); err != nil {
 		a.fail(err)
 	}
@@ -249,7 +250,7 @@ func (a *agent) announce(previous *predecessor) {
 	}()
 
 	a.Logger.Info("guarding", "version", a.Version, "policies", len(a.roster.Policies().Policies),
-		"cgroupRoot", a.CgroupRoot, "metricsAddr", a.metrics.Addr().String(), "takeover", previous != nil)
+		"cgroupRoot", a.CgroupRoot, "metricsAddr", a.metrics.listener.Addr().String(), "takeover", previous != nil)
 	if err := notifySystemd(); err != nil {
 		a.Logger.Warn("cannot tell systemd that the agent is ready", "error", err)
 	}
@@ -311,20 +312,9 @@ func (a *agent) denies() bool {
 func (a *agent) onClose(undo func()) { a.undo = append(a.undo, undo) }
 
 func (a *agent) close() {
-	a.stopServing()
+	shutDown(a.commands)
 	for _, undo := range slices.Backward(a.undo) {
 		undo()
-	}
-}
-
-// stopServing lets requests that are being answered finish.
-func (a *agent) stopServing() {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	for _, server := range a.servers {
-		if server.Shutdown(ctx) != nil {
-			_ = server.Close()
-		}
 	}
 }
 

@@ -1,12 +1,16 @@
 package agent
 
 import (
+	"context"
 	"fmt"
 	"net"
+	"net/http"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"egress-guard/userspace/admin"
 	"egress-guard/userspace/guard"
 	"egress-guard/userspace/netns"
 )
@@ -26,41 +30,75 @@ var (
 		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
 )
 
+// endpoint is the metrics address. It answers probes for as long as the process
+// lives, unless a successor takes its listener over.
+type endpoint struct {
+	listener  *net.TCPListener
+	inherited bool
+	registry  *prometheus.Registry
+	server    *http.Server
+}
+
 // listenForMetrics takes the predecessor's listener if that is the one wanted,
-// so that the address is never refused.
+// so that the address is never refused. The predecessor answers on it until announce.
 func (a *agent) listenForMetrics(previous *predecessor) error {
 	own, err := netns.Own()
 	if err != nil {
 		return err
 	}
-	if previous != nil && !a.MetricsAddrSet {
-		a.MetricsAddr = previous.MetricsAddr
+	if previous != nil {
+		defer previous.metrics.Close()
+		if !a.MetricsAddrSet {
+			a.MetricsAddr = previous.MetricsAddr
+		}
+		a.metrics.inherited = previous.Namespace == own.Inode() && previous.MetricsAddr == a.MetricsAddr
 	}
 	var listener net.Listener
-	if previous != nil && previous.Namespace == own.Inode() && previous.MetricsAddr == a.MetricsAddr {
+	if a.metrics.inherited {
 		listener, err = net.FileListener(previous.metrics)
 	} else {
 		listener, err = net.Listen("tcp", a.MetricsAddr)
 	}
-	if previous != nil {
-		_ = previous.metrics.Close()
-	}
 	if err != nil {
 		return fmt.Errorf("%w; choose another --metrics-addr", err)
 	}
-	a.metrics = listener.(*net.TCPListener)
-	a.onClose(func() { _ = listener.Close() })
+	a.metrics.listener, a.metrics.registry = listener.(*net.TCPListener), prometheus.NewRegistry()
+	a.metrics.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	if !a.metrics.inherited {
+		a.serveMetrics()
+	}
 	return nil
 }
 
+func (a *agent) serveMetrics() {
+	a.metrics.server = admin.ServeMetrics(a.metrics.listener, a.metrics.registry, a.ready)
+}
+
+func (e *endpoint) close() {
+	shutDown(e.server)
+	if e.listener != nil {
+		_ = e.listener.Close()
+	}
+}
+
+// shutDown lets the requests that are being answered finish.
+func shutDown(server *http.Server) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	if server != nil && server.Shutdown(ctx) != nil {
+		_ = server.Close()
+	}
+}
+
+// register exports the parts until they are closed.
 func (a *agent) register() {
-	a.registry = prometheus.NewRegistry()
-	a.registry.MustRegister(
-		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		a.guard, a.inbound, (*collector)(a),
-	)
+	parts := []prometheus.Collector{a.guard, a.inbound, (*collector)(a)}
 	if a.store != nil {
-		a.registry.MustRegister(a.store)
+		parts = append(parts, a.store)
+	}
+	for _, part := range parts {
+		a.metrics.registry.MustRegister(part)
+		a.onClose(func() { a.metrics.registry.Unregister(part) })
 	}
 }
 

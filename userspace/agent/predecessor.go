@@ -41,6 +41,11 @@ type offer struct {
 	MetricsAddr string `json:"metricsAddr"` // as it was asked for
 }
 
+type step struct {
+	Name        string `json:"name"`
+	TookMetrics bool   `json:"tookMetrics"`
+}
+
 // predecessor is the agent that this one takes over from.
 type predecessor struct {
 	offer
@@ -97,7 +102,7 @@ func (p *predecessor) takeCounts(a *agent) error {
 	if err := errors.Join(err, p.counts.Close()); err != nil {
 		return err
 	}
-	if err := json.NewEncoder(p.conn).Encode(stepCounts); err != nil {
+	if err := json.NewEncoder(p.conn).Encode(step{Name: stepCounts}); err != nil {
 		return err
 	}
 	var traces []byte
@@ -111,8 +116,8 @@ func (p *predecessor) takeCounts(a *agent) error {
 }
 
 // dismiss returns once the predecessor serves no more, or has died.
-func (p *predecessor) dismiss() {
-	if json.NewEncoder(p.conn).Encode(stepAttached) == nil {
+func (p *predecessor) dismiss(tookMetrics bool) {
+	if json.NewEncoder(p.conn).Encode(step{stepAttached, tookMetrics}) == nil {
 		_ = p.in.Decode(new(struct{}))
 	}
 }

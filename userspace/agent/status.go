@@ -12,8 +12,11 @@ import (
 	"egress-guard/userspace/steer"
 )
 
-// Ready implements admin.Agent.
-func (a *agent) Ready() error {
+// ready returns nil while the policies are really in force.
+func (a *agent) ready() error {
+	if !a.announced.Load() {
+		return errors.New("the agent is starting")
+	}
 	if a.stopping.Load() {
 		return errors.New("the agent is stopping")
 	}
@@ -27,7 +30,7 @@ func (a *agent) Ready() error {
 func (a *agent) Status() admin.Status {
 	status := admin.Status{
 		Version: a.Version, PID: os.Getpid(), Started: a.started, Ready: true,
-		CgroupRoot: a.CgroupRoot, PolicyDir: a.PolicyDir, MetricsAddr: a.metrics.Addr().String(),
+		CgroupRoot: a.CgroupRoot, PolicyDir: a.PolicyDir, MetricsAddr: a.metrics.listener.Addr().String(),
 		PolicyErrors: append([]*policy.Error{}, a.roster.Policies().Errors...),
 		Warnings:     a.roster.Warnings(),
 		TableEntries: a.table.Len(), TableCapacity: a.table.Cap(),
@@ -38,7 +41,7 @@ func (a *agent) Status() admin.Status {
 			status.Warnings = append(status.Warnings, err.Error())
 		}
 	}
-	if err := a.Ready(); err != nil {
+	if err := a.ready(); err != nil {
 		status.Ready, status.NotReady = false, err.Error()
 	}
 	if a.store != nil {

@@ -95,7 +95,7 @@ func (s *succession) offer(conn *net.UnixConn) bool {
 	a := s.agent
 	a.steerer.Own(false)
 	keep := context.AfterFunc(s.aborted, func() { _ = conn.Close() })
-	err := s.handOver(conn)
+	tookMetrics, err := s.handOver(conn)
 	keep()
 	if err != nil {
 		_ = conn.Close()
@@ -110,55 +110,60 @@ func (s *succession) offer(conn *net.UnixConn) bool {
 
 	s.successor = conn
 	_ = a.lock.Close()
-	a.stopServing()
+	a.stopping.Store(true)
+	shutDown(a.commands)
+	if tookMetrics {
+		a.metrics.close()
+	}
 	_ = json.NewEncoder(conn).Encode(struct{}{}) // if it has just died, the next agent adopts its place
 	close(s.succeeded)
 	return true
 }
 
-func (s *succession) handOver(conn *net.UnixConn) (err error) {
+func (s *succession) handOver(conn *net.UnixConn) (tookMetrics bool, err error) {
 	a := s.agent
+	own, err := netns.Own()
+	if err != nil {
+		return false, err
+	}
 	counts, err := s.sendFiles(conn)
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer func() {
 		if err != nil {
 			_ = counts.Close()
 		}
 	}()
-	own, err := netns.Own()
-	if err != nil {
-		return err
-	}
 	in, out := json.NewDecoder(conn), json.NewEncoder(conn)
+	var last step
 	await := func(want string) error {
-		var step string
-		if err := in.Decode(&step); err != nil || step != want {
+		if err := in.Decode(&last); err != nil || last.Name != want {
 			return fmt.Errorf("it left before the step %q; its log says why", want)
 		}
 		return nil
 	}
 
 	if err := out.Encode(offer{takeoverVersion, a.Mark, own.Inode(), a.MetricsAddr}); err != nil {
-		return err
+		return false, err
 	}
 	if err := await(stepCounts); err != nil {
-		return err
+		return false, err
 	}
 	traces, err := a.inbound.Snapshot()
 	if err != nil {
-		return err
+		return false, err
 	}
 	if err := out.Encode(traces); err != nil {
-		return err
+		return false, err
 	}
 	go func() {
 		if err := a.table.HandOver(counts); err != nil {
 			a.Logger.Warn("cannot hand the counts over", "error", err)
 		}
 	}()
-	return await(stepAttached)
+	err = await(stepAttached)
+	return last.TookMetrics, err
 }
 
 // sendFiles returns this agent's end of the socket for the counts.
@@ -171,7 +176,7 @@ func (s *succession) sendFiles(conn *net.UnixConn) (net.Conn, error) {
 	defer ours.Close()
 	defer unix.Close(pair[1])
 
-	metrics, err := s.agent.metrics.SyscallConn()
+	metrics, err := s.agent.metrics.listener.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
