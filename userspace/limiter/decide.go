@@ -38,7 +38,7 @@ func (t *Table) decide(c *Charge, s *Shared, at place, now instant) Verdict {
 		case w == nil:
 		case !s.Ends[b].IsZero() && s.Ends[b].Sub(t.epoch) <= now:
 			// The store counted it in a window that has ended since.
-			l.windows[b] = &window{Marks: refused}
+			l.windows[b] = &window{End: now, Count: tally{Demand: 1}, Marks: refused}
 		case w.End <= now && Budget(b) == Local:
 			t.closeWindow(w, Local, user)
 		case w.End <= now:
@@ -145,6 +145,7 @@ func (t *Table) count(c *Charge, s *Shared, l *ledger, v *Verdict, now instant) 
 		}
 		if w.Count.Demand == 0 || v.Allowed && w.Count.Used == 0 {
 			w.End = now + c.Counter.TTL
+			w.Marks &^= refused
 		}
 		if !s.Ends[b].IsZero() {
 			// Outlasting the store's window would refuse the start of its next.

@@ -116,6 +116,13 @@ func TestSettleFollowsTheStoresWindows(t *testing.T) {
 	})
 }
 
+func TestLateRefusalDoesNotSilenceTheNextWindow(t *testing.T) {
+	table, c := NewTable(10), nth("a", 1)
+	table.Settle(c, Shared{Spent: Local, RetryAfter: time.Millisecond})
+	equal(t, "allowed in the next window", table.Charge(c).Allowed, true)
+	equal(t, "its refusal is a first", table.Charge(c).First, true)
+}
+
 func TestChargeDoesNotAllocate(t *testing.T) {
 	table, n := NewTable(DefaultMaxTraces), 0
 	var l Limiter = table
