@@ -11,7 +11,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"text/template"
@@ -146,7 +145,7 @@ func newBench(t *testing.T) *bench {
 		"nginx", "-e", "stderr", "-c", b.render("nginx.conf"))
 	b.unguarded = node.Function("/fn/client")
 
-	b.guarded = sync.OnceValue(func() *guardedNode {
+	b.guarded = lazy(func() *guardedNode {
 		policies := map[string]string{}
 		for _, s := range services {
 			policies[s.Name] = s.policy()
@@ -155,7 +154,7 @@ func newBench(t *testing.T) *bench {
 		return b.startGuard(policies, "--max-traces", "20000000",
 			"--ca-dir", filepath.Join(b.dir, "ca"), "--upstream-ca", filepath.Join(b.dir, "ca", ca.CertFile))
 	})
-	b.million = sync.OnceValue(func() *filledNode { return b.fill(1_000_000, time.Hour) })
+	b.million = lazy(func() *filledNode { return b.fill(1_000_000, time.Hour) })
 	return b
 }
 
@@ -262,5 +261,16 @@ func (g *guardedNode) charged(t *testing.T, decision string, work func() int) {
 	requests := work()
 	if decided := count() - before; decided < requests {
 		t.Fatalf("%d requests were answered, but the guard counted only %d as %s", requests, decided, decision)
+	}
+}
+
+// lazy is sync.OnceValue for a function that may end the test.
+func lazy[T any](create func() *T) func() *T {
+	var value *T
+	return func() *T {
+		if value == nil {
+			value = create()
+		}
+		return value
 	}
 }
