@@ -3,9 +3,10 @@ package inbound
 import (
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"egress-guard/userspace/guard"
 )
 
 var (
@@ -36,7 +37,7 @@ func (o *Observer) Collect(metrics chan<- prometheus.Metric) {
 		requests, ids := f.ledger.requests, f.ledger.ids.len()
 		f.mu.Unlock()
 
-		name := strings.ToValidUTF8(f.name, "\uFFFD") // a cgroup's name need not be text
+		name := guard.Label(f.name)
 		metrics <- prometheus.MustNewConstMetric(requestsDesc, prometheus.CounterValue, float64(requests), name)
 		metrics <- prometheus.MustNewConstMetric(tracesDesc, prometheus.GaugeValue, float64(ids), name)
 		for why := range explanations {
