@@ -79,7 +79,7 @@ test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
 	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
-bench: bench-proxy bench-limiter ## Run every benchmark; see docs/performance.md
+bench: bench-proxy bench-limiter bench-inbound ## Run every benchmark; see docs/performance.md
 
 .PHONY: bench-proxy
 bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
@@ -92,6 +92,11 @@ bench-limiter: ## Measure the table of traces, and the shared store
 	go test ./userspace/limiter -run '^$$' -bench 'Charge'
 	go test ./userspace/limiter -run '^$$' -bench 'Million|HandOver' -benchtime 1x
 	$(GO_TEST_AS_ROOT) -tags outside ./tests/outside -run '^$$' -bench '^BenchmarkStore$$' -benchtime 100000x
+
+.PHONY: bench-inbound
+bench-inbound: build ## Measure what traces: received adds to an inbound request
+	$(TOOLS) bench
+	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestInboundCost$$' -args $(BENCHFLAGS)
 
 .PHONY: soak
 soak: build ## Run one agent through reloads and container churn for SOAKTIME
