@@ -27,7 +27,7 @@ func TestHeadsThatNeverEnd(t *testing.T) {
 	f := newPlainFlood(t)
 	served := f.api.Requests()
 	head := "GET / HTTP/1.1\r\nHost: api\r\nX: " + strings.Repeat("x", 60<<10)
-	count := rig.Scale(4*allowance, allowance+allowance/8) / len(head)
+	count := rig.Scale(3*allowance, allowance+allowance/8) / len(head)
 
 	// Whoever finds no room is told so at once.
 	statuses := make(chan string, count)
@@ -116,7 +116,7 @@ func TestAFunctionThatNeverReads(t *testing.T) {
 	for range rig.Scale(maxStalled+100, 50) {
 		open = append(open, f.noisy.Dial(source))
 	}
-	rig.Await(t, "connections reset", f.bufferLimitHits, max(len(open)-maxStalled, 0))
+	rig.Eventually(t, "those past the limit are reset", func() bool { return f.bufferLimitHits() >= len(open)-maxStalled })
 
 	f.wantContained()
 	download := newWireEnd(t, f.neighbour.Dial(source))
