@@ -135,11 +135,14 @@ func (b *bench) h2load(protocol string, connections int) load {
 }
 
 func (b *bench) runLoad(client *rig.Function, seconds int, program string, args ...string) string {
-	result := client.Spawn(exec.Command(program, args...)).WaitFor(time.Duration(seconds)*time.Second + rig.Patience)
-	if result.Code != 0 {
-		b.t.Fatalf("%s: %s%s", program, result.Stdout, result.Stderr)
+	// Kept from the rig, which would print every load's output after a failure.
+	var out strings.Builder
+	cmd := exec.Command(program, args...)
+	cmd.Stdout, cmd.Stderr = &out, &out
+	if client.Spawn(cmd).WaitFor(time.Duration(seconds)*time.Second+rig.Patience).Code != 0 {
+		b.t.Fatalf("%s failed:\n%s", program, &out)
 	}
-	return result.Stdout
+	return out.String()
 }
 
 // numbers returns the groups of pattern's match in a program's output.

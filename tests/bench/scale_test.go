@@ -26,18 +26,12 @@ type filledNode struct {
 	grown int
 }
 
-func (b *bench) startPlainGuard(ttl time.Duration, flags ...string) (*guardedNode, *rig.Function) {
-	policy := fmt.Sprintf("cgroup: /fn/a\nrules: [{matches: '.*', ttl: %s, budget: {%s}}]\n", ttl, plenty)
-	node := b.startGuard(map[string]string{"a": policy}, flags...)
-	return node, node.functions["a"]
-}
-
 // fill makes traces through real requests, numbered from 1.
 func (b *bench) fill(traces int, ttl time.Duration, flags ...string) *filledNode {
 	b.progress("making %s traces", number(float64(traces)))
-	node := &filledNode{traces: traces}
-	node.guardedNode, node.function = b.startPlainGuard(ttl, flags...)
-	node.ready = time.Now()
+	policy := fmt.Sprintf("cgroup: /fn/a\nrules: [{matches: '.*', ttl: %s, budget: {%s}}]\n", ttl, plenty)
+	guarded := b.startGuard(map[string]string{"a": policy}, flags...)
+	node := &filledNode{guardedNode: guarded, function: guarded.functions["a"], traces: traces, ready: time.Now()}
 	d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
 	defer d.close()
 	d.floodCount(inFlight)
@@ -53,46 +47,50 @@ func (b *bench) fill(traces int, ttl time.Duration, flags ...string) *filledNode
 
 func (g *guardedNode) entries() int { return g.agent.Metric("egress_guard_table_entries") }
 
+// startFunctions starts a guard with a number of functions, each with a policy, a
+// cgroup and a process of its own.
+func (b *bench) startFunctions(count int) (*guardedNode, []*rig.Function) {
+	policies := map[string]string{}
+	for i := range count {
+		name := fmt.Sprint("f", i)
+		policies[name] = rig.Policy(name, "/fn/"+name, plenty)
+	}
+	node := b.startGuard(policies)
+	return node, slices.Collect(maps.Values(node.functions))
+}
+
 // memory reads the agent's resident size. It is steady, so once is enough.
 func (b *bench) memory() []trial {
-	node, function := b.startPlainGuard(time.Hour)
+	node, functions := b.startFunctions(10)
 	defer node.agent.Kill()
 	address := b.address(guard, plainService)
-	function.Get("http://"+address.String(), rig.NewTrace())
+	functions[0].Get("http://"+address.String(), rig.NewTrace())
 	idle := node.agent.Memory()
 	b.record("idle memory", guard, float64(idle)/(1<<20))
 
 	// Each connection makes one request, a group at a time. It takes two of the
 	// agent's descriptors, so a low hard limit allows fewer; the table says how many.
 	const group = 50
-	connections := min(10_000, (b.descriptors-200)/2/group*group)
+	connections := min(10_000, b.descriptors*2/5/group*group)
 	b.results.add("idle connections", guard, float64(connections))
 	node.charged(b.t, "allowed", func() int {
 		for range connections / group {
-			d := newDriver(b.t, address, group, function)
+			d := newDriver(b.t, address, group, functions...)
 			defer d.close()
 			d.floodCount(group)
 		}
 		b.record("conn memory", guard, float64(node.agent.Memory()-idle)/float64(connections)/(1<<10))
 		return connections
 	})
-
-	b.record("trace memory", guard, float64(b.million().grown)/float64(b.million().traces))
 	return nil
 }
 
-// functionGrowth spreads the same connections over ever more functions, each
-// with a policy, a cgroup and a process of its own.
+// functionGrowth spreads the same connections over ever more functions.
 func (b *bench) functionGrowth() (trials []trial) {
 	const connections = 1000
 	for _, count := range []int{1, 10, 1000} {
-		policies := map[string]string{}
-		for i := range count {
-			name := fmt.Sprint("f", i)
-			policies[name] = rig.Policy(name, "/fn/"+name, plenty)
-		}
-		node := b.startGuard(policies)
-		d := newDriver(b.t, b.address(guard, plainService), connections, slices.Collect(maps.Values(node.functions))...)
+		node, functions := b.startFunctions(count)
+		d := newDriver(b.t, b.address(guard, plainService), connections, functions...)
 		b.t.Cleanup(d.close)
 		d.floodCount(connections)
 		trials = append(trials, b.growth("functions", count, node, d, func() uint64 { return 1 }))
@@ -102,6 +100,7 @@ func (b *bench) functionGrowth() (trials []trial) {
 
 // tableGrowth charges traces at random, so that the processor's caches help little.
 func (b *bench) tableGrowth() (trials []trial) {
+	b.record("trace memory", guard, float64(b.million().grown)/float64(b.million().traces))
 	for _, node := range []*filledNode{b.fill(100_000, time.Hour), b.million()} {
 		d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
 		b.t.Cleanup(d.close)
