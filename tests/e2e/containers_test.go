@@ -2,8 +2,11 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
@@ -123,4 +126,32 @@ func TestANamespaceWithoutAFunctionIsLeftAlone(t *testing.T) {
 
 	rig.Equal(t, "changes", before.Changes(bystander.Host.State()), "")
 	rig.Equal(t, "retransmitted SYNs", bystander.Host.TCPCounter("TCPSynRetrans") <= rig.Scale(0, 1), true)
+}
+
+func TestTheLastWordsOfAContainerArrive(t *testing.T) {
+	t.Parallel()
+	const size = 256 << 10
+	node := rig.NewNode(t)
+	gone, received := make(chan struct{}), make(chan int64, 1)
+	api := node.Remote().Serve(80, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		<-gone
+		n, _ := io.Copy(io.Discard, r.Body)
+		received <- n
+	}))
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start()
+	pod := node.Container("/pause")
+	a := pod.Sibling("/fn/a")
+
+	// A job sends its result and exits, before the server has read any of it.
+	conn := a.Dial(api.Addr, rig.Sockopt(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 2*size))
+	_, err := fmt.Fprintf(conn, "POST / HTTP/1.1\r\nHost: api\r\nContent-Length: %d\r\n\r\n%s", size, make([]byte, size))
+	rig.Check(t, err)
+	conn.Close()
+	a.Remove()
+	rig.Eventually(t, "the agent has seen the cgroup go", func() bool { return len(attachmentOf(t, node, "a").Cgroups) == 0 })
+	close(gone)
+
+	rig.Eventually(t, "the server has read the request", func() bool { return len(received) > 0 })
+	rig.Equal(t, "bytes received", <-received, size)
 }

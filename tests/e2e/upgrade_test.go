@@ -2,10 +2,12 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -115,4 +117,105 @@ func TestASuccessorThatFailsHarmsNothing(t *testing.T) {
 	load.AwaitProgress()
 	load.Stop()
 	rig.Refused(t, a.Get(api.URL, spent))
+}
+
+// draining is an agent that has been told to leave, and waits for one response.
+type draining struct {
+	agent    *rig.Agent
+	busy     *rig.Session
+	response *http.Response
+}
+
+// beginDrain starts a response through agent, calls leave, and returns once the
+// agent has begun to end connections.
+func beginDrain(agent *rig.Agent, f *rig.Function, api pausingServer, leave func()) draining {
+	idle, busy := f.Open(api.Addr), f.Open(api.Addr)
+	idle.Get("/", rig.NewTrace())
+	d := draining{agent, busy, busy.Begin("/pause", rig.NewTrace())}
+	leave()
+	idle.AwaitEnd()
+	idle.Close()
+	return d
+}
+
+func (d draining) finish(t *testing.T, api pausingServer) {
+	t.Helper()
+	api.finish(t, d.response)
+	d.busy.Close()
+	d.agent.Success()
+}
+
+func TestAgentsThatOverlapInAnyOrderLeaveTheLastInCharge(t *testing.T) {
+	t.Parallel()
+	type world struct {
+		*rig.Node
+		a      *rig.Function
+		api    pausingServer
+		first  *rig.Agent
+		launch func()
+	}
+	for name, overlap := range map[string]func(*testing.T, world){
+		"SIGTERM follows the takeover": func(t *testing.T, w world) {
+			d := beginDrain(w.first, w.a, w.api, w.launch)
+			w.first.Signal(syscall.SIGTERM)
+			d.finish(t, w.api)
+		},
+		"the takeover follows SIGTERM": func(t *testing.T, w world) {
+			d := beginDrain(w.first, w.a, w.api, func() { w.first.Signal(syscall.SIGTERM) })
+			w.Start()
+			d.finish(t, w.api)
+		},
+		"the predecessor is killed": func(_ *testing.T, w world) {
+			beginDrain(w.first, w.a, w.api, w.launch)
+			w.first.Kill()
+		},
+		"a third arrives while the first drains": func(t *testing.T, w world) {
+			var second *rig.Agent
+			d := beginDrain(w.first, w.a, w.api, func() { second = w.Launch() })
+			second.Upgrade()
+			d.finish(t, w.api)
+		},
+		"two successors race": func(t *testing.T, w world) {
+			second, third := w.Launch(), w.Launch()
+			w.first.Success()
+			rig.Eventually(t, "one successor is left", func() bool { return second.Running() != third.Running() })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := world{Node: rig.NewNode(t)}
+			w.api, w.a, w.launch = servePausing(w.Remote()), w.Container("/fn/a"), func() { w.Launch() }
+			w.Policy("a.yaml", rig.Policy("a", "/fn/*", twoEach))
+			w.first = w.Start("--drain-timeout", "1h")
+			spent := rig.NewTrace()
+			rig.Equal(t, "admitted", w.a.Admitted(3, w.api.URL, spent), 2)
+
+			overlap(t, w)
+
+			rig.Refused(t, w.a.Get(w.api.URL, spent))
+			wantGuarded(t, w.a, w.api.URL6)
+			wantGuarded(t, w.Container("/fn/new"), w.api.URL)
+		})
+	}
+}
+
+func TestContainersBornDuringAnUpgradeAreCounted(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("all.yaml", rig.Policy("", "/*/*", twoEach))
+	agent := node.Start()
+
+	// As in Kubernetes, the successor has a cgroup of its own. Here the policy
+	// even selects it, which must not get its connections steered.
+	next := node.Function("/system/successor").Spawn(node.Command("run"))
+	for i, after := 0, 0; after < 3; i++ {
+		c := node.Container(fmt.Sprint("/fn/", i))
+		rig.Equal(t, "admitted", c.Admitted(3, api.URL, rig.Untraced), 2)
+		c.Remove()
+		if !agent.Running() || !next.Running() || i > 2000 {
+			after++
+		}
+	}
+	agent.Success()
 }
