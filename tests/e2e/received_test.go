@@ -4,10 +4,13 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"strings"
 	"sync/atomic"
 	"testing"
 
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"golang.org/x/sync/errgroup"
 
 	"egress-guard/tests/rig"
@@ -86,9 +89,7 @@ func relayWorld(t *testing.T, budget string) (node *rig.Node, agent *rig.Agent, 
 	node.Policy("a.yaml", receivedPolicy(budget))
 	a = node.Container("/fn/a")
 	agent = node.Start()
-	client := a.Client()
-	client.Transport.(*http.Transport).MaxIdleConnsPerHost = 64
-	return node, agent, a, a.Serve(80, callWithTrace(client, api.URL, keepTrace)), api
+	return node, agent, a, a.Serve(80, callWithTrace(a.Client(), api.URL, keepTrace)), api
 }
 
 // visitWhile sends requests with distinct traces, so many at a time, for as
@@ -175,11 +176,45 @@ func TestReceivedSaysWhyItFallsBack(t *testing.T) {
 	}
 }
 
+func ingressPrograms(t *testing.T, f *rig.Function) int {
+	t.Helper()
+	dir, err := os.Open(string(f.Cgroup))
+	rig.Check(t, err)
+	defer dir.Close()
+	attached, err := link.QueryPrograms(link.QueryOptions{Target: int(dir.Fd()), Attach: ebpf.AttachCGroupInetIngress})
+	rig.Check(t, err)
+	return len(attached.Programs)
+}
+
+func TestReceivedFunctionsComeAndGo(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	node.Policy("all.yaml", rig.Policy("", "/fn/*", "local: 5, global: 0", "traces: received"))
+	api, visitor := node.Remote().Serve(80, nil), node.Function("/visitor")
+	agent := node.Start()
+	agent.Metrics()
+	descriptors := agent.Descriptors()
+
+	for i := range 5 {
+		f := node.Container(fmt.Sprint("/fn/", i))
+		rig.Equal(t, "a made-up id", f.Admitted(1, api.URL, rig.NewTrace()), 0)
+		client := f.Client()
+		front := f.Serve(80, callWithTrace(client, api.URL, keepTrace))
+		rig.Equal(t, "a received id", visitor.Get(front.URL, rig.NewTrace()).Status, http.StatusOK)
+		rig.Equal(t, "fallbacks", agent.Metric(fallbackMetric), 0)
+		client.CloseIdleConnections()
+		f.Remove()
+	}
+	agent.AwaitMetric(0, "egress_guard_inbound_requests_total")
+	rig.Eventually(t, "the descriptors are back", func() bool { return agent.Descriptors() <= descriptors })
+}
+
 func TestReceivedFollowsAReload(t *testing.T) {
 	t.Parallel()
 	node, agent, a, front, api := relayWorld(t, "local: 5, global: 0")
 	id := rig.NewTrace()
 	node.Function("/visitor").Get(front.URL, id)
+	rig.Equal(t, "programs", ingressPrograms(t, a), 1)
 
 	node.Policy("a.yaml", receivedPolicy("local: 1000000, global: 0"))
 	rig.Await(t, "admitted past the old budget", func() int { return a.Admitted(5, api.URL, id) }, 5)
@@ -187,7 +222,8 @@ func TestReceivedFollowsAReload(t *testing.T) {
 
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 5, global: 0"))
 	rig.Await(t, "a made-up id without the option", func() int { return a.Admitted(1, api.URL, rig.NewTrace()) }, 1)
-	agent.AwaitMetric(0, "egress_guard_inbound_traces")
+	rig.Equal(t, "ids without the option", agent.Metric("egress_guard_inbound_traces"), 0)
+	rig.Equal(t, "programs without the option", ingressPrograms(t, a), 0)
 
 	// The function has been serving unobserved, so its ids cannot be judged yet.
 	node.Policy("a.yaml", receivedPolicy("local: 5, global: 0"))

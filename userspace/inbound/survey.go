@@ -34,7 +34,7 @@ func takeSurvey(dir string, skip func(dir string) bool) (survey, error) {
 		return survey{}, err
 	}
 	var result survey
-	namespaces := map[uint64]*listeners{}
+	namespaces := map[uint64]*listening{}
 	for _, pid := range pids {
 		if err := result.addProcess("/proc/"+pid, cgroups, namespaces); err != nil && !isGone(err) {
 			return survey{}, fmt.Errorf("process %s: %w", pid, err)
@@ -43,7 +43,7 @@ func takeSurvey(dir string, skip func(dir string) bool) (survey, error) {
 	return result, nil
 }
 
-func (s *survey) addProcess(proc string, cgroups map[uint64]bool, namespaces map[uint64]*listeners) error {
+func (s *survey) addProcess(proc string, cgroups map[uint64]bool, namespaces map[uint64]*listening) error {
 	inodes, err := socketInodes(proc)
 	if err != nil {
 		return err
