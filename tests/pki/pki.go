@@ -39,6 +39,14 @@ func New(t testing.TB) *Issuer {
 	return i
 }
 
+// Load returns an Issuer that signs with the key and certificate in one PEM file.
+// It has no File or Pool.
+func Load(t testing.TB, file string) *Issuer {
+	pair, err := tls.LoadX509KeyPair(file, file)
+	check(t, err)
+	return &Issuer{t: t, root: pair}
+}
+
 // Issue returns a server certificate for names and IP addresses.
 func (i *Issuer) Issue(hosts ...string) tls.Certificate {
 	return i.IssueUntil(time.Now().Add(24*time.Hour), hosts...)
@@ -72,7 +80,7 @@ func (i *Issuer) sign(template *x509.Certificate) tls.Certificate {
 	check(i.t, err)
 	leaf, err := x509.ParseCertificate(der)
 	check(i.t, err)
-	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}
+	return tls.Certificate{Certificate: append([][]byte{der}, i.root.Certificate...), PrivateKey: key, Leaf: leaf}
 }
 
 // Files writes a certificate and its key as PEM, for a server that is another program.
