@@ -103,6 +103,10 @@ func withEachHTTPSClient(t *testing.T, test func(*testing.T, httpsClient)) {
 	}
 }
 
+// isBun tells the one client that rejects a CA's constraints on IP addresses, and
+// with them every certificate for an address.
+func isBun(t *testing.T) bool { return strings.HasSuffix(t.Name(), "/bun") }
+
 var tellUploadSize = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 	n, _ := io.Copy(io.Discard, r.Body)
 	fmt.Fprint(w, n)
@@ -140,9 +144,13 @@ func TestClientsReadTheRefusalOverHTTPS(t *testing.T) {
 		agent := node.Start(https.Flags...)
 		cert := https.Issue("localhost", remote.IP.String())
 		node.ServeHTTPS(443, cert, tellUploadSize, "h2", "http/1.1")
-		byAddress := remote.ServeHTTPS(443, cert, tellUploadSize, "http/1.1")
+		http1 := remote.ServeHTTPS(443, cert, tellUploadSize, "http/1.1").URL
+		if isBun(t) {
+			node.ServeHTTPS(8443, cert, tellUploadSize, "http/1.1")
+			http1 = "https://localhost:8443/"
+		}
 
-		wantReadableRefusals(t, client, f, https.CAFile, "https://localhost/", byAddress.URL)
+		wantReadableRefusals(t, client, f, https.CAFile, "https://localhost/", http1)
 
 		rig.Equal(t, "allowed", agent.Requests("a", "allowed"), 6)
 		rig.Equal(t, "refused", agent.Requests("a", "refused"), 4)
@@ -179,7 +187,11 @@ func TestClientsHoldTheCAToItsHosts(t *testing.T) {
 		}
 		f := node.Function("/fn/a")
 		rig.Equal(t, "a CA for a name", strings.Join(client(t, f, forName.CAFile, calls[:2]...), ", "), "200 1, error")
-		rig.Equal(t, "a CA for an address", strings.Join(client(t, f, forAddress.CAFile, calls[2:]...), ", "), "error, 200 1")
+		want := "error, 200 1"
+		if isBun(t) {
+			want = "error, error"
+		}
+		rig.Equal(t, "a CA for an address", strings.Join(client(t, f, forAddress.CAFile, calls[2:]...), ", "), want)
 	})
 }
 
