@@ -28,7 +28,7 @@ install_group() {
 		;;
 	outside)
 		debian curl python3 python3-requests default-jdk-headless nghttp2-client openssl \
-			iproute2 nftables runc busybox-static redis-server prometheus systemd
+			iproute2 nftables runc busybox-static redis-server prometheus systemd tmux iptables
 		command -v node >/dev/null || debian nodejs
 		conda_tool deno deno=2.8
 		conda_tool bun bun

@@ -14,6 +14,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"egress-guard/userspace/chain"
 )
 
 // Socket is the name of the socket in the state directory.
@@ -41,9 +43,10 @@ func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func
 }
 
 // ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent) *http.Server {
+func ServeCommands(listener net.Listener, agent Agent, chains *chain.Recorder) *http.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
+	handleTraces(mux, chains)
 	return serve(listener, mux)
 }
 

@@ -28,6 +28,7 @@ import (
 	"egress-guard/userspace/inbound"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
+	"egress-guard/userspace/listeners"
 	"egress-guard/userspace/pods"
 	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/roster"
@@ -167,7 +168,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.table = limiter.NewTable(a.MaxTraces)
 	a.inbound = inbound.New(a.CgroupRoot, a.Logger)
 	a.onClose(a.inbound.Close)
-	deciding := guard.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound}
+	deciding := guard.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
 	if a.Store.URL != "" {
 		a.Store.Logger = a.Logger
 		if a.store, err = store.Open(a.table, a.Store); err != nil {
@@ -226,7 +227,7 @@ func (a *agent) announce(previous *predecessor) {
 	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
 		a.fail(err)
 	} else {
-		a.commands = admin.ServeCommands(commands, a)
+		a.commands = admin.ServeCommands(commands, a, a.guard.Chains())
 	}
 	if a.metrics.inherited {
 		a.serveMetrics()

@@ -1,0 +1,27 @@
+package loader
+
+import (
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/rlimit"
+)
+
+// Probe reports whether the kernel accepts the steering programs. It attaches
+// and pins nothing.
+func Probe() error {
+	if err := rlimit.RemoveMemlock(); err != nil {
+		return err
+	}
+	spec, err := loadSteer()
+	if err != nil {
+		return err
+	}
+	for _, m := range spec.Maps {
+		m.Pinning = ebpf.PinNone
+	}
+	collection, err := ebpf.NewCollection(spec)
+	if err != nil {
+		return err
+	}
+	collection.Close()
+	return nil
+}

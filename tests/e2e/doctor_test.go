@@ -1,0 +1,58 @@
+package e2e
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"egress-guard/tests/rig"
+)
+
+func TestDoctorPassesAFitHostAndChangesNothing(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	wantFit := func() {
+		t.Helper()
+		before := node.State()
+		for line := range strings.Lines(node.CLI("doctor")) {
+			if !strings.HasPrefix(line, "ok ") {
+				t.Error(line)
+			}
+		}
+		rig.Equal(t, "changes", before.Changes(node.State()), "")
+	}
+	wantFit()
+	left, _ := os.ReadDir(node.StateDir)
+	rig.Equal(t, "files in the state directory", len(left), 0)
+
+	// An agent's own rules are no clash.
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 1, global: 1"))
+	a := node.Function("/fn/a")
+	node.Start()
+	rig.Equal(t, "admitted", a.Admitted(2, node.Remote().Serve(80, nil).URL, rig.Untraced), 1)
+	wantFit()
+}
+
+func TestDoctorNamesTheMend(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	for says, result := range map[string]rig.Result{
+		"mend: run as root":                      node.Spawn(node.AsNobody(node.Command("doctor"))).Wait(),
+		"missing privileges: CAP_SYS_ADMIN":      node.Spawn(rig.WithoutCapabilities(node.Command("doctor"))).Wait(),
+		"is not on cgroup v2 mend:":              node.TryCLI("doctor", "--cgroup-root", node.Dir),
+		"is not a bpffs mend: mount one":         node.TryCLI("doctor", "--bpffs", node.Dir),
+		"mend: name a writable directory":        node.TryCLI("doctor", "--state-dir", rig.Binary(t)+"/state"),
+		"0x3 is not a single bit mend: use one ": node.TryCLI("doctor", "--mark", "3"),
+	} {
+		rig.Equal(t, "exit code", result.Code, 1)
+		wantShown(t, result.Stdout, says)
+	}
+
+	rule := netlink.NewRule()
+	rule.Priority, rule.Table, rule.Mark, rule.Mask = 100, 100, 0x1000, new(uint32(0xf000))
+	rig.Check(t, node.Do(func() error { return netlink.RuleAdd(rule) }))
+	wantShown(t, node.CLI("doctor"), "warn mark 0x1000 is also used by ip rule 100 mend: run with a free bit")
+	wantShown(t, node.CLI("doctor", "--mark", "0x10000"), "ok mark")
+}
