@@ -106,8 +106,12 @@ func TestRefusalWaitsForItsTurn(t *testing.T) {
 	io.WriteString(client, http2.ClientPreface)
 	c.headers(1, true, ":path=/")
 	c.headers(3, true, ":path=/no")
-	s.WriteSettings()
-	expect("SETTINGS 0", refusalHead(3), "DATA 3 300 end")
+	go func() {
+		for _, b := range []byte{0, 0, 6, byte(http2.FrameSettings), 0, 0, 0, 0, 0, 0, byte(http2.SettingMaxConcurrentStreams), 0, 0, 0, 7} {
+			server.Write([]byte{b})
+		}
+	}()
+	expect("SETTINGS 0 [MAX_CONCURRENT_STREAMS = 7]", refusalHead(3), "DATA 3 300 end")
 
 	// Not inside a header block.
 	go func() {

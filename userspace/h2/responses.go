@@ -106,7 +106,6 @@ func (s *responseSide) relay() error {
 		_, err := io.Copy(s.client, s.server)
 		return err
 	}
-	s.exclusive = false
 	for {
 		h, raw, err := s.pipe.next()
 		if err != nil {
@@ -161,6 +160,7 @@ func (s *responseSide) control(h http2.FrameHeader, raw []byte) (err error) {
 	switch f := f.(type) {
 	case *http2.SettingsFrame:
 		capSettings(f, raw, true)
+		s.exclusive = false // the preface is through
 	case *http2.GoAwayFrame:
 		// The id must not rise above that of a GOAWAY of ours.
 		s.streams.lowerLimit(f.LastStreamID)
