@@ -67,6 +67,7 @@ write_configuration() {
 		tlsPrivateKeyFile: $dir/key.pem
 		cgroupDriver: cgroupfs
 		resolvConf: ""
+		clusterDNS: [10.96.0.10] # nothing answers there, but without one every pod gets warnings
 		localStorageCapacityIsolation: false
 		evictionHard: {memory.available: 10Mi}
 		imageGCHighThresholdPercent: 100
@@ -107,7 +108,7 @@ start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $n
 	--service-account-issuer https://kubernetes.default.svc --service-account-key-file $dir/key.pem \
 	--service-account-signing-key-file $dir/key.pem --token-auth-file $dir/tokens.csv --authorization-mode RBAC \
 	--allow-privileged --disable-admission-plugins TaintNodesByCondition --kubelet-preferred-address-types InternalIP \
-	--enable-priority-and-fairness=false --feature-gates SizeBasedListCostEstimate=false
+	--enable-priority-and-fairness=false --feature-gates SizeBasedListCostEstimate=false,DetectCacheInconsistency=false
 await_api /readyz
 echo "the API server is up after $SECONDS s"
 

@@ -22,7 +22,7 @@ import (
 )
 
 // patience is how long an emulated cluster may take to reach a state.
-const patience = 6 * time.Minute
+const patience = 10 * time.Minute
 
 // cluster drives Kubernetes for one test. It polls the API directly, because
 // every start of kubectl costs an emulated processor seconds.
@@ -84,7 +84,7 @@ func (c cluster) expect(what, got, want string) {
 // await polls until state returns want.
 func (c cluster) await(what, want string, state func() string) {
 	c.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
+	for deadline := time.Now().Add(patience); ; time.Sleep(2 * time.Second) {
 		got := state()
 		if got == want {
 			return
@@ -109,15 +109,20 @@ func (c cluster) run(line string, more ...string) string {
 	return string(out)
 }
 
+// get reads from the API server, which may time out while pods start.
 func (c cluster) get(path string, into any) {
 	c.Helper()
-	response, err := c.client.Get(c.server + path)
-	c.check(err)
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		c.Fatalf("GET %s: %s", path, response.Status)
-	}
-	c.check(json.NewDecoder(response.Body).Decode(into))
+	c.await("GET "+path, "200 OK", func() string {
+		response, err := c.client.Get(c.server + path)
+		if err != nil {
+			return err.Error()
+		}
+		defer response.Body.Close()
+		if response.StatusCode == http.StatusOK {
+			c.check(json.NewDecoder(response.Body).Decode(into))
+		}
+		return response.Status
+	})
 }
 
 type pod struct {

@@ -36,10 +36,11 @@ const (
 func TestCluster(t *testing.T) {
 	c := connect(t)
 	var untouched string
-	installed := c.step("the workloads start", func(c cluster) {
-		startWorkloads(c)
-		untouched = c.nodeState()
-	}) && c.step("with no policy nothing is guarded", installWithoutPolicies) &&
+	installed := c.step("the workloads start", startWorkloads) &&
+		c.step("with no policy nothing is guarded", func(c cluster) {
+			untouched = c.nodeState()
+			installWithoutPolicies(c)
+		}) &&
 		c.step("policies come from values", addPolicies)
 	if !installed {
 		return
