@@ -150,7 +150,7 @@ spec:
             - name: EGRESS_GUARD_CGROUP_ROOT
               value: /host/cgroup
             - name: EGRESS_GUARD_BPFFS
-              value: /host/bpf
+              value: "/sys/fs/bpf"
           ports:
             - name: metrics
               containerPort: 9464
@@ -189,8 +189,9 @@ spec:
               mountPath: /run/egress-guard
             - name: cgroup
               mountPath: /host/cgroup
+            # At the node's own path, so that `egress-guard uninstall` there finds the pins.
             - name: bpffs
-              mountPath: /host/bpf
+              mountPath: "/sys/fs/bpf"
             - name: policies
               mountPath: /etc/egress-guard/policies
               readOnly: true

@@ -133,13 +133,14 @@ func firstRequestIsCounted(c cluster) {
 	c.run("kubectl create --validate=false --filename jobs.yaml")
 	for _, job := range []string{"whole", "partly"} {
 		c.await("Job "+job, "Succeeded", func() string {
-			for _, p := range c.pods("job-name=" + job) {
-				if p.Status.Phase == "Failed" {
-					c.Fatalf("Job %s failed", job)
-				}
-				return p.Status.Phase
+			found := c.pods("job-name=" + job)
+			if len(found) == 0 {
+				return "no pod"
 			}
-			return "no pod"
+			if found[0].Status.Phase == "Failed" {
+				c.Fatalf("Job %s failed", job)
+			}
+			return found[0].Status.Phase
 		})
 	}
 }

@@ -186,7 +186,7 @@ func (n *node) expect(set *policy.Set, cgroup, want string) {
 	n.t.Helper()
 	m := n.Select(set, cgroup)
 	got := bytes.NewBufferString(m.Function)
-	for i, set := range []bool{m.Open, m.DenyBelow, m.Container, m.Waiting, m.Unguardable != ""} {
+	for i, set := range []bool{m.Open, m.Newborn.Policy != nil && m.Newborn.Policy.DenyWhenDown, m.Container, m.Waiting, m.Unguardable != ""} {
 		if set {
 			got.WriteString([]string{" open", " deny", " container", " waiting", " unguardable"}[i])
 		}

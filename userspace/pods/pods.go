@@ -44,7 +44,8 @@ type Options struct {
 	// if one does. Its pods are never selected.
 	DaemonSet string
 	Logger    *slog.Logger
-	// Changed is called when Select may answer differently. It may call Select.
+	// Changed is called when Select or Synced may answer differently. It may
+	// call them, and may be called from several goroutines.
 	Changed func()
 }
 
@@ -116,10 +117,19 @@ func start(ctx context.Context, opts Options, client *api, procDir string) (*Pod
 		selector: fields.OneTermEqualSelector("spec.nodeName", opts.NodeName),
 		item:     &podObject{},
 	}, func(object any, exists bool) { p.update(object.(*podObject), exists) })
+	go p.announceSync(ctx)
 	go p.settleWaits(ctx)
 	go p.maintain(ctx)
 	go p.sendEvents(ctx)
 	return p, nil
+}
+
+func (p *Pods) announceSync(ctx context.Context) {
+	select {
+	case <-p.watch.informer.HasSyncedChecker().Done():
+		p.opts.Changed()
+	case <-ctx.Done():
+	}
 }
 
 // Synced reports whether the API server has listed the node's pods.

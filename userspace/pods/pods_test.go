@@ -49,6 +49,10 @@ func TestContainerIsSelectedBeforeItHasAStatus(t *testing.T) {
 	})
 }
 
+func TestSyncIsAnnouncedThoughNothingChanged(t *testing.T) {
+	inBubble(t, func(n *node) { n.expectChange(func() { n.start() }) })
+}
+
 func TestOnlyTheWayToPodsIsOpen(t *testing.T) {
 	inBubble(t, func(n *node) {
 		set := policies(n.t, wholePod)

@@ -1,6 +1,7 @@
 package pods
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -15,10 +16,10 @@ type Match struct {
 	// Open is set if a descendant may be selected. A new child's connections
 	// must be held until it has been asked about.
 	Open bool
-	// DenyBelow is set, with Open, on a pod that has a container under a deny
-	// policy. It is never set above a pod: with no agent alive, new pods must
-	// be able to connect, for the next agent is one of them.
-	DenyBelow bool
+	// Newborn is set on a pod, and applies to a container that starts while no
+	// agent runs: a deny policy if any of its containers has one. It is never set
+	// above a pod, for the next agent is itself a new pod, and must connect.
+	Newborn policy.Selection
 	// Waiting is set while the answer is not known, and connections should stay
 	// held. Options.Changed is called once it is, or after a short bound.
 	Waiting bool
@@ -74,12 +75,14 @@ func (p *Pods) selectKnown(set *policy.Set, pod *pod, cgroup string, at location
 		return Match{} // an agent must not guard its successor
 	}
 	common := pod.selection(set, "") // by the policies that name no containers
-	selected, deny, alike := false, false, true
-	for name := range pod.Containers {
-		own := pod.selection(set, name).Policy
-		selected = selected || own != nil
-		deny = deny || own != nil && own.DenyWhenDown
-		alike = alike && own == common.Policy
+	newborn, selected, alike := common, false, true
+	for _, name := range slices.Sorted(maps.Keys(pod.Containers)) {
+		own := pod.selection(set, name)
+		selected = selected || own.Policy != nil
+		alike = alike && own.Policy == common.Policy
+		if own.Policy != nil && own.Policy.DenyWhenDown {
+			newborn = own
+		}
 	}
 	if !selected {
 		return Match{}
@@ -92,7 +95,7 @@ func (p *Pods) selectKnown(set *policy.Set, pod *pod, cgroup string, at location
 		match.Unguardable = sandboxed
 	case sandboxed != "":
 	case at.level == atPod:
-		match.Open, match.DenyBelow = true, deny
+		match.Open, match.Newborn = true, newborn
 	case alike:
 		match.Container, match.Selection = true, common
 	default:

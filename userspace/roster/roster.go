@@ -162,6 +162,9 @@ func (r *Roster) classify(m *member) {
 		if m.kernel.Newborn = r.set.SelectCgroup(path.Join(m.Path, "*")); m.kernel.Newborn.Policy == nil {
 			m.kernel.Newborn = m.kernel.Selection
 		}
+		if match.Newborn.Policy != nil {
+			m.kernel.Newborn = match.Newborn
+		}
 	}
 
 	// The kernel is told last, as it may send the cgroup's traffic at once.

@@ -94,7 +94,7 @@ spec:
             - name: EGRESS_GUARD_CGROUP_ROOT
               value: /host/cgroup
             - name: EGRESS_GUARD_BPFFS
-              value: /host/bpf
+              value: {{ quote .Values.host.bpffs }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
@@ -129,8 +129,9 @@ spec:
               mountPath: /run/egress-guard
             - name: cgroup
               mountPath: /host/cgroup
+            # At the node's own path, so that `egress-guard uninstall` there finds the pins.
             - name: bpffs
-              mountPath: /host/bpf
+              mountPath: {{ quote .Values.host.bpffs }}
             - name: policies
               mountPath: /etc/egress-guard/policies
               readOnly: true
