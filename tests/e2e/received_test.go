@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -192,8 +193,17 @@ func TestReceivedFunctionsComeAndGo(t *testing.T) {
 	node.Policy("all.yaml", rig.Policy("", "/fn/*", "local: 5, global: 0", "traces: received"))
 	api, visitor := node.Remote().Serve(80, nil), node.Function("/visitor")
 	agent := node.Start()
-	agent.Metrics()
-	descriptors := agent.Descriptors()
+	openMaps := func() (count int) {
+		fds, err := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", agent.PID))
+		rig.Check(t, err)
+		for _, fd := range fds {
+			if target, _ := os.Readlink(fd); target == "anon_inode:bpf-map" {
+				count++
+			}
+		}
+		return count
+	}
+	before := openMaps()
 
 	for i := range 5 {
 		f := node.Container(fmt.Sprint("/fn/", i))
@@ -202,11 +212,12 @@ func TestReceivedFunctionsComeAndGo(t *testing.T) {
 		front := f.Serve(80, callWithTrace(client, api.URL, keepTrace))
 		rig.Equal(t, "a received id", visitor.Get(front.URL, rig.NewTrace()).Status, http.StatusOK)
 		rig.Equal(t, "fallbacks", agent.Metric(fallbackMetric), 0)
+		rig.Equal(t, "the function has maps", openMaps() > before, true)
 		client.CloseIdleConnections()
 		f.Remove()
 	}
 	agent.AwaitMetric(0, "egress_guard_inbound_requests_total")
-	rig.Eventually(t, "the descriptors are back", func() bool { return agent.Descriptors() <= descriptors })
+	rig.Await(t, "open maps", openMaps, before)
 }
 
 func TestReceivedFollowsAReload(t *testing.T) {
