@@ -2,6 +2,7 @@ package h2
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"slices"
 	"strings"
@@ -93,7 +94,7 @@ func endsBetweenBlocks(wire []byte) bool {
 	for ok, first := false, true; ; first = false {
 		f, err := framer.ReadFrame()
 		if err != nil {
-			return ok && err == io.EOF
+			return ok && errors.Is(err, io.EOF)
 		}
 		if first && f.Header().Type != http2.FrameSettings {
 			return false

@@ -3,6 +3,7 @@ package h2
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"io"
 	"sync"
 
@@ -121,7 +122,7 @@ func (p *pipe) next() (http2.FrameHeader, []byte, error) {
 func (p *pipe) parse(h http2.FrameHeader, raw []byte) (http2.Frame, error) {
 	p.frame.Reset(raw[frameHeaderLen:])
 	f, err := p.framer.ReadFrameForHeader(h)
-	if err == io.ErrUnexpectedEOF { // the frame is all there, so it is too short
+	if errors.Is(err, io.ErrUnexpectedEOF) { // the frame is all there, so it is too short
 		err = http2.ConnectionError(http2.ErrCodeFrameSize)
 	}
 	return f, err

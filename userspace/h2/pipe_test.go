@@ -2,12 +2,16 @@ package h2
 
 import (
 	"bytes"
+	"errors"
+	"flag"
 	"io"
 	"testing"
 
 	"golang.org/x/net/http2"
 	"pgregory.net/rapid"
 )
+
+func init() { _ = flag.Set("rapid.seed", "1") } // the command line may still choose another
 
 // However frames are cut into reads, and whichever are dropped or copied, the
 // rest come out whole and in order.
@@ -39,7 +43,7 @@ func TestPipeKeepsFramesIntact(t *testing.T) {
 				p.Write(raw)
 			}
 		}
-		if err != io.EOF || !bytes.Equal(got.Bytes(), want.Bytes()) {
+		if !errors.Is(err, io.EOF) || !bytes.Equal(got.Bytes(), want.Bytes()) {
 			t.Fatalf("%d bytes came out, want %d; %v", got.Len(), want.Len(), err)
 		}
 		if n := guard.reserved.Load(); n != 0 {

@@ -40,7 +40,7 @@ func (r *Relay) relayRequests() error {
 	ending := r.ending
 	r.mu.Unlock()
 	switch {
-	case err == nil || err == io.EOF || ending && errors.Is(err, os.ErrDeadlineExceeded):
+	case err == nil || errors.Is(err, io.EOF) || ending && errors.Is(err, os.ErrDeadlineExceeded):
 		// If this fails the server has gone, which the response side reports.
 		_ = r.server.CloseWrite()
 		return nil

@@ -37,7 +37,7 @@ func (r *Relay) relayResponses() error {
 	r.mu.Lock()
 	ending := r.ending
 	r.mu.Unlock()
-	if err == io.EOF || ending && errors.Is(err, os.ErrDeadlineExceeded) {
+	if errors.Is(err, io.EOF) || ending && errors.Is(err, os.ErrDeadlineExceeded) {
 		err = nil
 	}
 	if err != nil {
