@@ -21,6 +21,7 @@ type leg struct {
 	held     []byte // read, and not yet consumed
 	reserved int    // for held, from the function's allowance
 	eof      bool   // a pump has read to the end
+	heard    bool   // a pump has read some byte
 	ahead    int    // how many of the next bytes to be written were sent already
 }
 

@@ -145,7 +145,7 @@ func (p *pump) move() error {
 	defer buffers.Put(buf)
 	n, err := p.src.Conn.Read(buf[:])
 	if n > 0 {
-		p.bulk = n == bufferSize
+		p.src.heard, p.bulk = true, n == bufferSize
 		if err := p.offer(buf[:n]); err != nil {
 			return err
 		}
