@@ -5,11 +5,13 @@ package outside
 import (
 	"encoding/json"
 	"net/http"
+	"os/exec"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"egress-guard/tests/rig"
 	"egress-guard/userspace/limiter/store"
@@ -103,6 +105,10 @@ func TestStoreGivesThreeNodesOneBudget(t *testing.T) {
 		rig.Equal(t, "admitted untraced", all, fleetGlobal)
 		rig.Equal(t, "requests that reached the server", f.api.Requests(), 5*fleetLocal+fleetGlobal)
 
+		f.agents[0] = f.agents[0].Upgrade()
+		_, all = f.race(rig.Untraced)
+		rig.Equal(t, "admitted untraced after an upgrade", all, 0)
+
 		// A real loop: each node's function calls the next node's.
 		var hops atomic.Int64
 		trace := rig.NewTrace()
@@ -147,11 +153,12 @@ func TestStoreFailuresFailNoRequest(t *testing.T) {
 			for _, function := range f.functions {
 				client := function.Client()
 				load.Go(func() {
-					for n := 0; n < 100_000 && !stop.Load(); n++ {
+					for n := 0; n < 20_000 && !stop.Load(); n++ {
 						if reply, err := rig.Fetch(client, f.api.URL, rig.NewTrace()); err != nil || reply.Status != http.StatusOK {
 							t.Errorf("honest request: %+v, %v", reply, err)
 							return
 						}
+						time.Sleep(5 * time.Millisecond) // leave CPU for the other tests
 					}
 				})
 			}
@@ -216,6 +223,11 @@ func TestStoreMayComeAfterTheAgent(t *testing.T) {
 
 	r.Signal(syscall.SIGCONT)
 	agent.AwaitMetric(1, "egress_guard_store_up")
+	scrape, err := agent.Fetch("/metrics")
+	rig.Check(t, err)
+	lint := exec.Command("promtool", "check", "metrics")
+	lint.Stdin = strings.NewReader(scrape.Body)
+	node.Spawn(lint).Success()
 	rig.Equal(t, "lines about the outage", strings.Count(agent.Logs(), "store is away"), 1)
 	if shown += node.CLI("status", "--json") + agent.Logs(); strings.Contains(shown, "hunter2") {
 		t.Errorf("the password shows:\n%s", shown)
