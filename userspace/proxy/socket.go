@@ -12,9 +12,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxUnsent bounds what the kernel queues for a far end that is not reading.
-// That memory is the agent's, and would otherwise grow to megabytes a socket.
-const maxUnsent = 128 << 10
+const (
+	// maxUnsent bounds what the kernel queues for a far end that is not reading.
+	// That memory is the agent's, and would otherwise grow to megabytes a socket.
+	maxUnsent = 128 << 10
+
+	// provenReader is how much a far end must have taken for that bound to be lifted.
+	provenReader = 16 << 20
+)
 
 var longAgo = time.Unix(1, 0)
 
@@ -48,7 +53,7 @@ type socket struct {
 	writeMu  sync.Mutex
 	unsent   []byte
 	writeErr error
-	written  int // counts only up to bufferSize
+	written  uint64
 	stall    stall
 	sendFunc func(uintptr) bool // s.send, bound once
 }
@@ -106,18 +111,13 @@ func (s *socket) Write(p []byte) (int, error) {
 }
 
 func (s *socket) send(fd uintptr) (done bool) {
-	if s.written < bufferSize {
-		// Short connections are spared the system call.
-		if s.written += len(s.unsent); s.written >= bufferSize {
-			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
-		}
-	}
 	for len(s.unsent) > 0 {
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, fd,
 			uintptr(unsafe.Pointer(&s.unsent[0])), uintptr(len(s.unsent)), unix.MSG_NOSIGNAL, 0, 0)
 		switch errno {
 		case 0:
 			s.unsent = s.unsent[n:]
+			s.wrote(fd, n)
 		case unix.EAGAIN:
 			s.writeErr = s.beginStall(bufferSize)
 			return s.writeErr != nil
@@ -127,6 +127,19 @@ func (s *socket) send(fd uintptr) (done bool) {
 		}
 	}
 	return true
+}
+
+// wrote sets maxUnsent while it is needed: short connections are spared the
+// system call, and long transfers the extra wake-ups.
+func (s *socket) wrote(fd, n uintptr) {
+	before := s.written
+	s.written += uint64(n)
+	switch {
+	case before < bufferSize && s.written >= bufferSize:
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
+	case before < provenReader && s.written >= provenReader:
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 0) // the system's default
+	}
 }
 
 func (s *socket) writeFailed(errno unix.Errno) error {

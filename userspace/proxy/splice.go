@@ -8,12 +8,11 @@ import (
 )
 
 const (
-	pipeSize = 256 << 10 // counts pages, and a socket's fragments are larger
-	maxRun   = 1 << 20   // bytes in one splice
+	pipeSize = 1 << 20
 
 	// maxPipes bounds the descriptors and kernel memory in pipes. When all are in
 	// use, bytes are copied instead.
-	maxPipes = 64
+	maxPipes = 32
 
 	pipeIdleTime = time.Second
 )
@@ -26,7 +25,7 @@ func splice(dst, src *socket, limit int64) (int64, error) {
 	if !ok {
 		return 0, nil
 	}
-	n, errno := rawSplice(src.fd, p.w, uintptr(min(limit, maxRun)))
+	n, errno := rawSplice(src.fd, p.w, uintptr(min(limit, pipeSize)))
 	if n == 0 {
 		pipes.put(p)
 		if errno == 0 || errno == unix.EAGAIN {
@@ -41,6 +40,7 @@ func splice(dst, src *socket, limit int64) (int64, error) {
 			var sent uintptr
 			sent, errno = rawSplice(p.r, fd, left)
 			left -= sent
+			dst.wrote(fd, sent)
 		}
 		return errno != unix.EAGAIN
 	})
