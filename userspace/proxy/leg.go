@@ -58,15 +58,17 @@ func (l *leg) Write(p []byte) (int, error) {
 
 // CloseWrite tells the far end that no more will come.
 func (l *leg) CloseWrite() error {
-	if inner, ok := l.Conn.(*tls.Conn); ok {
-		if err := inner.CloseWrite(); err != nil {
-			return err
-		}
-		if outer, ok := inner.NetConn().(*leg); ok {
-			return outer.CloseWrite()
-		}
+	inner, ok := l.Conn.(*tls.Conn)
+	if !ok {
+		return l.sock.CloseWrite()
 	}
-	return l.sock.CloseWrite()
+	// crypto/tls gives up on close_notify after 5 s, and a slow reader may take longer.
+	_ = l.sock.awaitRoom()
+	err := inner.CloseWrite()
+	if outer, ok := inner.NetConn().(*leg); ok {
+		return errors.Join(err, outer.CloseWrite())
+	}
+	return errors.Join(err, l.sock.CloseWrite())
 }
 
 // unread puts data back, to be read first. If the function has no room for it,

@@ -6,8 +6,6 @@ import (
 	"os"
 	"runtime"
 	"sync"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -126,8 +124,7 @@ func (p *pump) turn(fd uintptr) (done bool) {
 func (p *pump) move() error {
 	if p.bulk && p.dst != nil {
 		// Waiting for a slow reader here, and not in the write, holds no buffer.
-		err := p.dst.sock.whenWritable(func(fd uintptr) bool { return poll(fd, unix.POLLOUT) != 0 })
-		if err != nil {
+		if err := p.dst.sock.awaitRoom(); err != nil {
 			return err
 		}
 		// The last byte is left for the consumer, so that it sees the end.

@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"encoding/json"
-	"net/http"
 	"strconv"
 
 	"egress-guard/userspace/guard"
@@ -12,6 +11,26 @@ import (
 // maxSkipped is the largest body of a refused request that is read and dropped
 // to keep the connection.
 const maxSkipped = 64 << 10
+
+// The statuses of the proxy's own replies.
+const (
+	statusMalformed    = 400
+	statusRefused      = 429
+	statusHeadTooLarge = 431
+	statusNoRoom       = 503
+)
+
+func statusText(status int) string {
+	switch status {
+	case statusRefused:
+		return "Too Many Requests"
+	case statusHeadTooLarge:
+		return "Request Header Fields Too Large"
+	case statusNoRoom:
+		return "Service Unavailable"
+	}
+	return "Bad Request"
+}
 
 // reply is a response that the proxy makes itself.
 type reply struct {
@@ -29,7 +48,7 @@ type reply struct {
 // refuse prepares the 429 for req.
 func (s *session) refuse(req *http1.Request, d guard.Decision) {
 	s.reply = reply{
-		status:   http.StatusTooManyRequests,
+		status:   statusRefused,
 		decision: d,
 		noBody:   req.Asked() == http1.AskedHead,
 		http10:   req.HTTP10,
@@ -126,13 +145,13 @@ func (r *reply) appendBody(b []byte) []byte {
 		Title  string `json:"title"`
 		Status int    `json:"status"`
 		Detail string `json:"detail"`
-	}{http.StatusText(r.status), r.status, "egress-guard: " + r.problem.Error()})
+	}{statusText(r.status), r.status, "egress-guard: " + r.problem.Error()})
 	return append(b, body...)
 }
 
 func (r *reply) appendHead(b []byte, bodyLen int) []byte {
 	b = strconv.AppendInt(append(b, "HTTP/1.1 "...), int64(r.status), 10)
-	b = append(append(b, ' '), http.StatusText(r.status)...)
+	b = append(append(b, ' '), statusText(r.status)...)
 	b = append(b, "\r\nContent-Type: application/problem+json"...)
 	if r.problem == nil {
 		if seconds := r.decision.RetryAfterSeconds(); seconds > 0 {
@@ -140,7 +159,7 @@ func (r *reply) appendHead(b []byte, bodyLen int) []byte {
 		}
 	}
 	b = append(b, "\r\nCache-Control: no-store\r\nProxy-Status: egress-guard; error="...)
-	if r.status == http.StatusServiceUnavailable {
+	if r.status == statusNoRoom {
 		b = append(b, "proxy_internal_response"...)
 	} else {
 		b = append(b, "http_request_error"...)

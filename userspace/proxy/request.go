@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"errors"
-	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -97,7 +96,7 @@ func (s *session) forward(data []byte, head int) (int, error) {
 	}
 	n, err := s.body.Scan(data[head:])
 	if err != nil {
-		s.reject(http.StatusBadRequest, err)
+		s.reject(statusMalformed, err)
 		s.reply.queued = true
 		return len(data), nil
 	}
@@ -122,10 +121,10 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 		return s.upstream.Write(data[:min(len(data), http1.MaxHead)])
 	case errors.Is(err, http1.ErrHeadTooLarge):
 		s.conn.caller.CountLimit(limitHeadSize)
-		s.reject(http.StatusRequestHeaderFieldsTooLarge, err)
+		s.reject(statusHeadTooLarge, err)
 		return len(data), nil
 	case !errors.Is(err, http1.ErrIncomplete):
-		s.reject(http.StatusBadRequest, err)
+		s.reject(statusMalformed, err)
 		return len(data), nil
 	case first && !s.parser.Certain(data):
 		return 0, s.undecided(data)

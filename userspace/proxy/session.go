@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"errors"
-	"net/http"
 	"sync/atomic"
 	"time"
 
@@ -79,7 +78,7 @@ func (s *session) pumpRequests() error {
 		// Bytes were lost, so no further request can be read.
 		s.client.forget()
 		if s.reply.status == 0 {
-			s.reply = reply{status: http.StatusServiceUnavailable, problem: errNoRoom}
+			s.reply = reply{status: statusNoRoom, problem: errNoRoom}
 		}
 		s.reply.close = true
 	}

@@ -164,6 +164,11 @@ func (s *socket) whenWritable(try func(fd uintptr) bool) error {
 	})
 }
 
+// awaitRoom waits until a write would make progress, or fail.
+func (s *socket) awaitRoom() error {
+	return s.whenWritable(func(fd uintptr) bool { return poll(fd, unix.POLLOUT) != 0 })
+}
+
 // failed reports whether the socket was closed here, reset, or timed out.
 func (s *socket) failed() bool {
 	failed := true
