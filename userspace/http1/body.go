@@ -73,7 +73,7 @@ func (b *Body) Scan(data []byte) (int, error) {
 	n := 0
 	for n < len(data) && !b.Done() {
 		if run := min(b.Opaque(), int64(len(data)-n)); run > 0 {
-			b.Skip(run)
+			b.Skip(run) //nolint:forbidigo // not testing.B
 			n += int(run)
 			continue
 		}

@@ -49,7 +49,7 @@ func (w *hangupWatcher) watch(s *socket) {
 	// Urgent data also ends a read early.
 	event := unix.EpollEvent{Events: unix.EPOLLRDHUP | unix.EPOLLPRI | unix.EPOLLONESHOT, Fd: int32(s.fd)}
 	err := unix.EpollCtl(w.fd, unix.EPOLL_CTL_ADD, int(s.fd), &event)
-	if err == unix.EEXIST { //nolint:errorlint // a bare errno
+	if err == unix.EEXIST {
 		err = unix.EpollCtl(w.fd, unix.EPOLL_CTL_MOD, int(s.fd), &event)
 	}
 	if err == nil {
@@ -74,7 +74,7 @@ func (w *hangupWatcher) report(uintptr) (done bool) {
 	var events [64]unix.EpollEvent
 	for {
 		n, err := unix.EpollWait(w.fd, events[:], 0)
-		if n <= 0 && err != unix.EINTR { //nolint:errorlint // a bare errno
+		if n <= 0 && err != unix.EINTR {
 			return false
 		}
 		w.mu.Lock()

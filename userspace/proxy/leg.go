@@ -4,7 +4,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
-	"slices"
 
 	"egress-guard/userspace/http1"
 )
@@ -69,17 +68,6 @@ func (l *leg) CloseWrite() error {
 		return errors.Join(err, outer.CloseWrite())
 	}
 	return errors.Join(err, l.sock.CloseWrite())
-}
-
-// unread puts data back, to be read first. If the function has no room for it,
-// the connection is aborted.
-func (l *leg) unread(data []byte) {
-	rest := slices.Clone(l.held)
-	l.forget()
-	if l.hold(data) != nil || l.hold(rest) != nil {
-		l.forget()
-		l.sock.conn.abort()
-	}
 }
 
 // hold adds a copy of data to what is held. The space doubles, so a head that

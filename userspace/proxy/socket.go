@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"io"
 	"net"
 	"sync"
@@ -70,7 +71,7 @@ func (s *socket) Read(p []byte) (n int, err error) {
 	} else {
 		n, err = s.TCPConn.Read(p)
 	}
-	if err == io.EOF && s.wasReset.Load() {
+	if s.wasReset.Load() && errors.Is(err, io.EOF) {
 		err = unix.ECONNRESET
 	}
 	return n, err
