@@ -58,6 +58,7 @@ func readDocument(file string, data []byte) value {
 	}
 	// The lexer counts CRLF as two lines after a comment.
 	tokens := lexer.Tokenize(strings.ReplaceAll(string(text), "\r\n", "\n"))
+	d.checkPasted(tokens)
 	d.checkOneDocument(tokens)
 	if d.checkBounds(tokens); d.err != nil {
 		return value{doc: d}
@@ -88,6 +89,24 @@ func readDocument(file string, data []byte) value {
 		}
 	}
 	return d.value(body, "the policy", lineOf(body))
+}
+
+// checkPasted refuses what comes along when a policy is copied from a page or a
+// chat. YAML takes “.*” for a pattern, which then matches nothing.
+func (d *document) checkPasted(tokens token.Tokens) {
+	for _, tk := range tokens {
+		switch line := tk.Position.Line; {
+		case tk.Type == token.CommentType:
+		case strings.ContainsAny(tk.Value, "“”„‘’"):
+			d.fail(line, "%s has a typographic quote; type a plain ' or \" in its place", quote(tk.Value))
+		case strings.ContainsRune(tk.Value, '\u00a0'):
+			d.fail(line, "%s has a no-break space; type a plain space in its place", quote(tk.Value))
+		case strings.HasPrefix(tk.Value, "`"):
+			d.fail(line, "YAML has no backticks; remove a Markdown fence, or use plain quotes")
+		case strings.HasPrefix(tk.Value, "// "):
+			d.fail(line, "// does not begin a comment; remove it, or use # in YAML")
+		}
+	}
 }
 
 // checkOneDocument works on tokens because the parser drops whatever follows an

@@ -104,8 +104,8 @@ func readError(path string, err error) *Error {
 	return &Error{File: path, Message: fmt.Sprintf("cannot be read: %v; %s", err, mend)}
 }
 
-// check runs the caller's own validation. That judges tls.inspect against the
-// CA, so an error with no place of its own is put on that line.
+// check runs the caller's own validation. An error that is not an *Error is
+// taken to be about the CA, and is put on the line of tls.inspect.
 func (p *Policy) check(check func(*Policy) error) *Error {
 	if check == nil {
 		return nil

@@ -181,6 +181,8 @@ func readName(v value) string {
 	case !v.present():
 	case strings.TrimSpace(name) == "":
 		v.fail("%s is empty; give it a name, or remove it", v.name)
+	case strings.TrimSpace(name) != name:
+		v.fail("%s is %s; remove the space around it", v.name, quote(name))
 	case len(name) > maxNameLen:
 		v.fail("%s is longer than %d bytes; shorten it", v.name, maxNameLen)
 	case strings.ContainsFunc(name, unfit):

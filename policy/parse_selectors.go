@@ -37,6 +37,8 @@ func readCgroup(v value) string {
 		v.fail("cgroup is %s; name a path, such as /functions/checkout", quote(text))
 	case strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) || r == '\uFFFD' }):
 		v.fail("cgroup is %s; use printable characters only, and save the file as UTF-8", quote(text))
+	case strings.TrimSpace(text) != text:
+		v.fail("cgroup is %s; remove the space around it", quote(text))
 	case mounted:
 		v.fail("cgroup paths begin at the cgroup v2 root; write %s", quote(path.Clean("/"+strings.TrimPrefix(below, "unified/"))))
 	case strings.HasPrefix(text, "0::"):

@@ -111,6 +111,9 @@ func (e *Error) Error() string {
 	return e.File + ":" + strconv.Itoa(e.Line) + ": " + e.Message
 }
 
+// SelectorLine returns the line of the file on which cgroup or pods begins.
+func (p *Policy) SelectorLine() int { return p.selectorLines[0] }
+
 // Match returns the first rule whose pattern is found in url, or nil. It does
 // not allocate.
 func (p *Policy) Match(url []byte) *Rule {

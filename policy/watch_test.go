@@ -111,3 +111,36 @@ func TestWatchFollowsAReplacedDirectory(t *testing.T) {
 	must(t, os.Rename(filepath.Join(dir, "b.tmp"), filepath.Join(dir, "b.yaml")))
 	next("a.yaml=2 b.yaml=3")
 }
+
+func TestNoScanAppliesHalfOfASave(t *testing.T) {
+	dir := t.TempDir()
+	head := "cgroup: /a\nrules:\n- matches: x\n  ttl: 1\n  budget:\n    global: 1\n    local: 2"
+	write(t, dir, "a.yaml", head+"00\n")
+	d, now := NewDir(dir, nil), time.Now()
+	wantLoad(t, d, "a.yaml=200")
+
+	saved := make(chan error)
+	go func() {
+		var err error
+		for i := 0; i < 300 && err == nil; i++ {
+			var file *os.File
+			if file, err = os.Create(filepath.Join(dir, "a.yaml")); err == nil {
+				file.WriteString(head)
+				file.WriteString("00\n")
+				err = file.Close()
+			}
+		}
+		saved <- err
+	}()
+	for {
+		if set, _ := d.scan(patience{}, now); state(set) != "a.yaml=200" {
+			t.Errorf("applied %q", state(set))
+		}
+		select {
+		case err := <-saved:
+			must(t, err)
+			return
+		default:
+		}
+	}
+}

@@ -131,3 +131,14 @@ func TestCommandsSayThatNoAgentRuns(t *testing.T) {
 		wantShown(t, result.Stderr, "no agent runs")
 	}
 }
+
+func TestTheAgentWarnsOfARuleThatCannotWork(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	node.Policy("a.yaml", "cgroup: /fn/a\nrules: [{matches: '^/api', ttl: 1, budget: {local: 1, global: 1}}]")
+	agent := node.Start()
+	agent.AwaitOutput("a.yaml:2: this rule matches no URL")
+	node.Policy("b.yaml", "cgroup: /fn/b\nrules: [{matches: '^https://a/b', ttl: 1, budget: {local: 1, global: 1}}]")
+	agent.AwaitOutput("b.yaml:2: this rule can only match inside HTTPS")
+	rig.Equal(t, "warnings of a.yaml", strings.Count(agent.Logs(), "a.yaml:2"), 1)
+}

@@ -42,14 +42,17 @@ func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
 	if len(fatal) > 0 {
 		return nil, errors.Join(fatal...)
 	}
-	a.logFaults(set)
+	a.logFaults(set, &policy.Set{})
 	return set, nil
 }
 
 // checkPolicy finds what this agent, with its flags, could not enforce.
 func (a *agent) checkPolicy(p *policy.Policy) error {
 	if p.Pods != nil && a.NodeName == "" {
-		return errors.New("pods are known only in Kubernetes; start the agent with --node-name, or select by cgroup")
+		return &policy.Error{
+			File: p.File, Line: p.SelectorLine(),
+			Message: "pods are known only in Kubernetes; start the agent with --node-name, or select by cgroup",
+		}
 	}
 	for _, host := range p.Inspect {
 		if a.authority == nil {
@@ -63,13 +66,21 @@ func (a *agent) checkPolicy(p *policy.Policy) error {
 }
 
 func (a *agent) reload(set *policy.Set) {
+	previous := a.roster.Policies()
 	a.roster.Apply(set)
 	a.succession.whileAlone(a.savePolicies)
-	a.logFaults(set)
+	a.logFaults(set, previous)
 	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
 }
 
-func (a *agent) logFaults(set *policy.Set) {
+func (a *agent) logFaults(set, previous *policy.Set) {
+	for _, p := range set.Policies {
+		if !slices.Contains(previous.Policies, p) {
+			for _, warning := range p.Warnings() {
+				a.Logger.Warn("a rule cannot work as written", "warning", warning)
+			}
+		}
+	}
 	for _, fault := range set.Errors {
 		a.Logger.Error("a policy is broken; its last good version, if any, stays in force", "error", fault)
 	}
