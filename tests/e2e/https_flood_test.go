@@ -3,6 +3,7 @@ package e2e
 import (
 	"bytes"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"golang.org/x/net/http2"
@@ -152,12 +154,15 @@ func TestHTTP2ClientThatNeverReads(t *testing.T) {
 	addr, requests := f.serveFrames()
 
 	// It grants no credit either, so each refusal's body has to wait.
-	conn, framer := f.dialHTTP2(addr)
+	conn, _ := f.dialHTTP2(addr)
 	go conn.Write(getFrames(1, 500_000, false))
 	rig.Eventually(t, "refusals pile up", func() bool { return f.agent.Requests("/fn/a", "refused") > 1000 })
 	f.wantContained("", 128)
 
-	wantCalmDown(t, framer)
+	// With the allowance used up, there may be no room even to wait with a GOAWAY.
+	if _, err := io.Copy(io.Discard, conn); !errors.Is(err, syscall.ECONNRESET) {
+		rig.Check(t, err)
+	}
 	rig.Equal(t, "requests at the server", requests.Load(), 2)
 	f.wantContained("buffered_bytes", 160)
 }

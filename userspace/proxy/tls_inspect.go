@@ -3,6 +3,7 @@ package proxy
 import (
 	"crypto/tls"
 	"errors"
+	"net"
 	"time"
 
 	"egress-guard/userspace/ca"
@@ -15,6 +16,9 @@ const (
 	handshakeTime = time.Minute
 	// handshakeCost is about the memory that they take meanwhile.
 	handshakeCost = 16 << 10
+	// secondThoughts is how soon after the handshake a client that closes without
+	// a word is taken to have rejected the certificate.
+	secondThoughts = 3 * time.Second
 
 	limitTLSNames = "tls_names"
 )
@@ -40,7 +44,7 @@ var (
 		"make a CA for it with 'egress-guard ca init', or take the host out of tls.inspect",
 	}
 	troubleDistrust = trouble{
-		"inspected call failed: the function broke off the TLS handshake, most likely because it does not trust the guard's CA",
+		"inspected call failed: the function hung up on seeing the certificate, most likely because it does not trust the guard's CA",
 		"have the function trust ca.crt (for example with NODE_EXTRA_CA_CERTS), or take the host out of tls.inspect",
 	}
 )
@@ -76,8 +80,19 @@ func (c *conn) inspect(client, upstream *leg, host string, protocols []string) {
 	case inner == nil:
 		_ = outer.CloseWrite()
 	default:
-		c.dispatch(client.over(inner), upstream.over(outer))
+		began, plain := time.Now(), client.over(inner)
+		c.dispatch(plain, upstream.over(outer.Conn))
+		// Bun looks at the certificate only after the handshake.
+		if !plain.heard && !outer.wantsCertificate && !c.proxy.isDraining() && time.Since(began) < secondThoughts {
+			c.warn(troubleDistrust, host, nil)
+		}
 	}
+}
+
+// upstreamTLS is the agent's connection to an inspected host.
+type upstreamTLS struct {
+	*tls.Conn
+	wantsCertificate bool
 }
 
 func (c *conn) setDeadlines(t time.Time) {
@@ -88,14 +103,14 @@ func (c *conn) setDeadlines(t time.Time) {
 
 // connectUpstream returns a verified connection to host and a certificate to
 // stand in for it, or else the alert for the client.
-func (c *conn) connectUpstream(upstream *leg, host string, protocols []string) (_ *tls.Conn, _ *tls.Certificate, alert byte) {
-	wantsCertificate := false
-	outer := tls.Client(upstream, &tls.Config{
+func (c *conn) connectUpstream(upstream *leg, host string, protocols []string) (_ *upstreamTLS, _ *tls.Certificate, alert byte) {
+	outer := new(upstreamTLS)
+	outer.Conn = tls.Client(upstream, &tls.Config{
 		ServerName: host,
 		RootCAs:    c.proxy.roots,
 		NextProtos: protocols,
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			wantsCertificate = true
+			outer.wantsCertificate = true
 			return new(tls.Certificate), nil // it may be optional
 		},
 		DynamicRecordSizingDisabled: true, // a write is one message, of use only when whole
@@ -105,7 +120,7 @@ func (c *conn) connectUpstream(upstream *leg, host string, protocols []string) (
 		c.warn(troubleUpstreamCertificate, host, err)
 		return nil, nil, alertBadCertificate
 	}
-	if wantsCertificate { // TLS 1.3 tells only later whether it insists
+	if outer.wantsCertificate { // TLS 1.3 tells only later whether it insists
 		c.warn(troubleClientCertificate, host, err)
 	} else if err != nil {
 		c.warn(troubleUpstreamHandshake, host, err)
@@ -146,9 +161,12 @@ func (c *conn) acceptClient(client *leg, host string, leaf *tls.Certificate, pro
 }
 
 func (c *conn) warn(t trouble, host string, err error) {
+	if errors.Is(err, net.ErrClosed) { // by the agent
+		return
+	}
 	function := c.caller.Function()
 	// In this order, a flood of names cannot fill warningsByHost.
-	if c.client.closed.Load() || warningsByFunction.Empty(function) ||
+	if warningsByFunction.Empty(function) ||
 		!warningsByHost.Allow(function+" "+host+" "+t.problem) || !warningsByFunction.Allow(function) {
 		return
 	}
