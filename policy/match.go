@@ -113,6 +113,15 @@ func parseTree(pattern string) *syntax.Regexp {
 	return tree
 }
 
+// program compiles a pattern that is known to compile.
+func program(pattern string) *syntax.Prog {
+	prog, err := syntax.Compile(parseTree(pattern).Simplify())
+	if err != nil {
+		panic("policy: a pattern compiled only once: " + err.Error())
+	}
+	return prog
+}
+
 // trimWildcards drops the ".*" that people put around a pattern. Anything that
 // may repeat zero times adds nothing to either end of a search but time.
 func trimWildcards(tree *syntax.Regexp) *syntax.Regexp {

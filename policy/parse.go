@@ -103,6 +103,9 @@ func readPattern(v value) *regexp.Regexp {
 		}
 		v.fail("matches is not a valid regular expression: %s: %s; %s", syntaxErr.Code, quote(syntaxErr.Expr), mend)
 	}
+	if err == nil && len(program(text).Inst) > maxPatternSteps {
+		v.fail("the pattern is too complex; use + or * in place of large counts such as {1000}")
+	}
 	return pattern
 }
 

@@ -243,6 +243,7 @@ func TestLimits(t *testing.T) {
 	wantError(t, "["+strings.Repeat("1,", 100_000), 0, "too many values")
 	wantError(t, strings.Repeat("k", 1000)+": 1", 1, "key is longer")
 	wantError(t, ruleWith(strings.Repeat("x", 5000), "1", someBudget), 3, "longer than 4096")
+	wantError(t, ruleWith(strings.Repeat("x{1000}", 11), "1", someBudget), 3, "too complex")
 
 	bomb := "&a0 {local: 1}"
 	for i := 1; i < 7; i++ {

@@ -34,6 +34,8 @@ const (
 
 	maxNameLen    = 253
 	maxPatternLen = 4096
+	// maxPatternSteps bounds a compiled pattern, which repeats can make huge.
+	maxPatternSteps = 10_000
 )
 
 // Unlimited is the value of a budget that never refuses.

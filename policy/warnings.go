@@ -26,10 +26,7 @@ func (p *Policy) ruleWarning(i int) string {
 			return fmt.Sprintf("no request reaches this rule, because the one on line %d matches first; put the narrower rule first", earlier.Line)
 		}
 	}
-	prog, err := syntax.Compile(parseTree(rule.Matches).Simplify())
-	if err != nil {
-		return ""
-	}
+	prog := program(rule.Matches)
 	canMatch := func(shape string) bool { return canMatchShape(prog, shape) }
 	inspected := slices.ContainsFunc(p.Inspect, func(host string) bool {
 		if strings.Contains(host, ":") {

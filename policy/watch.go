@@ -59,7 +59,7 @@ func (d *Dir) Watch(ctx context.Context, apply func(*Set)) error {
 			if name := filepath.Clean(event.Name); name == d.path || filepath.Dir(name) == d.path {
 				scanSoon()
 			}
-		case <-watcher.Errors: // Events were lost.
+		case <-watcher.Errors: //nolint:errcheck // events were lost, and a scan makes up for any
 			scanSoon()
 		case <-d.reload:
 			scanSoon()
