@@ -13,7 +13,7 @@ fi
 dir=/run/k8s
 node_ip=192.0.2.10
 export KUBECONFIG=$dir/kubeconfig
-mkdir -p $dir/{log,cni}
+mkdir -p $dir/{log,cni,static}
 
 prepare_machine() {
 	modprobe -a dummy br_netfilter nf_conntrack veth
@@ -66,6 +66,7 @@ write_configuration() {
 		tlsCertFile: $dir/cert.pem
 		tlsPrivateKeyFile: $dir/key.pem
 		cgroupDriver: cgroupfs
+		staticPodPath: $dir/static
 		resolvConf: ""
 		clusterDNS: [10.96.0.10] # nothing answers there, but without one every pod gets warnings
 		localStorageCapacityIsolation: false

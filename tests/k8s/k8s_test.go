@@ -8,6 +8,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -50,11 +52,13 @@ func TestCluster(t *testing.T) {
 	c.step("a pod is guarded only while it has the label", labelsApplyLive)
 	c.step("a Job's first request is counted", firstRequestIsCounted)
 	c.step("a hostNetwork pod is guarded", hostNetworkIsGuarded)
+	c.step("a static pod is guarded", staticPodIsGuarded)
 	c.step("a sidecar's forwarding is not charged", sidecarIsNotCharged)
 	c.step("namespaces do not share a trace", namespacesAreApart)
 	c.step("ConfigMap edits apply, unless broken", configMapEditsApply)
 	c.step("a rollout fails no request and keeps the counts", rolloutIsSeamless)
 	c.step("deny holds while the agent is dead", denyHoldsAfterKill)
+	c.step("known pods stay guarded while the API server is away", guardsWithoutAPIServer)
 	c.step("uninstall leaves the node clean", func(c cluster) { uninstallCleans(c, untouched) })
 }
 
@@ -154,6 +158,20 @@ func hostNetworkIsGuarded(c cluster) {
 	c.expect("the node's own calls", tally(12, func() string { return visit(freeService, trace) + "ok" }), "12 x ok")
 }
 
+func staticPodIsGuarded(c cluster) {
+	const file = "/run/k8s/static/pod.yaml"
+	c.check(os.WriteFile(file, []byte(`
+apiVersion: v1
+kind: Pod
+metadata: {namespace: shop, name: static, labels: {app: static, guard: standard}}
+spec: {containers: [{name: app, image: "localhost/function:test", args: [serve, ":8080"]}]}`), 0o644))
+	static := c.pod("app=static")
+	c.await("the pod serves", "", func() string { return visit("http://"+static.Status.PodIP+":8080/ok", untraced) })
+	c.expect("calls", static.calls(12, freeService, newTrace()), guarded)
+	c.check(os.Remove(file))
+	c.await("static pods", "0", func() string { return strconv.Itoa(len(c.pods("app=static"))) })
+}
+
 func sidecarIsNotCharged(c cluster) {
 	meshed, trace := c.pod("app=meshed"), newTrace()
 	c.expect("visits", tally(12, func() string { return visit("http://"+meshed.Status.PodIP+":8081/ok", trace) + "ok" }), "12 x ok")
@@ -251,6 +269,22 @@ func denyHoldsAfterKill(c cluster) {
 		return outcomes
 	})
 	c.await("under allow, with the agent back", guarded, func() string { return ping.calls(12, freeService, newTrace()) })
+}
+
+func guardsWithoutAPIServer(c cluster) {
+	ping, server, agent := c.pod("app=ping"), c.process("kube-apiserver"), c.process("egress-guard")
+	calls := func() string { return ping.calls(12, freeService, newTrace()) }
+	c.check(syscall.Kill(server, syscall.SIGSTOP))
+	defer syscall.Kill(server, syscall.SIGCONT)
+	c.expect("by the running agent", calls(), guarded)
+
+	c.check(syscall.Kill(agent, syscall.SIGKILL))
+	c.await("the killed agent is there", "false", func() string { return fmt.Sprint(slices.Contains(c.processes("egress-guard"), agent)) })
+	c.await("by an agent that has never reached the server", guarded, calls)
+
+	c.check(syscall.Kill(server, syscall.SIGCONT))
+	readyz := "http://" + c.pods(agentSelector)[0].Status.PodIP + ":9464/readyz"
+	c.await("that agent is unready", "false", func() string { return fmt.Sprint(strings.HasPrefix(visit(readyz, untraced), "503")) })
 }
 
 func uninstallCleans(c cluster, untouched string) {
