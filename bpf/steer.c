@@ -56,6 +56,11 @@ static __always_inline struct address mapped(__be32 ipv4)
 	return (struct address){{0, 0, bpf_htonl(0xffff), ipv4}};
 }
 
+static __always_inline bool is_mapped(struct address a)
+{
+	return !a.words[0] && !a.words[1] && a.words[2] == bpf_htonl(0xffff);
+}
+
 // Context fields can only be read a word at a time.
 #define ADDRESS(field) ((struct address){{(field)[0], (field)[1], (field)[2], (field)[3]}})
 
@@ -175,7 +180,7 @@ static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct
 
 static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)
 {
-	bool ipv4 = !value.words[0] && !value.words[1] && value.words[2] == bpf_htonl(0xffff);
+	bool ipv4 = is_mapped(value);
 	struct destination key = {8 * (sizeof(key) - sizeof(key.prefix_bits)), selection->filter, list, ipv4, value};
 
 	return bpf_map_lookup_elem(&destinations, &key);
@@ -193,6 +198,13 @@ static __always_inline bool guarded(const struct selection *s, struct address ds
 	return !(s->flags & SELECTION_ONLY_CIDRS) || listed(s, LIST_ONLY_CIDRS, dst);
 }
 
+static __always_inline bool steerable(__u64 netns, struct address dst)
+{
+	const enum outage *outage = bpf_map_lookup_elem(&unguardable, &netns);
+
+	return !outage || (*outage == OUTAGE_IPV6 && is_mapped(dst));
+}
+
 static __always_inline int on_connect(struct bpf_sock_addr *ctx, struct address dst)
 {
 	struct standing s = {};
@@ -204,7 +216,7 @@ static __always_inline int on_connect(struct bpf_sock_addr *ctx, struct address 
 
 	// Only here can a refusal reach the caller at once.
 	netns = bpf_get_netns_cookie(ctx);
-	if (s.selection->flags & SELECTION_DENY && (!agent_alive() || bpf_map_lookup_elem(&unguardable, &netns)) &&
+	if (s.selection->flags & SELECTION_DENY && (!agent_alive() || !steerable(netns, dst)) &&
 	    guarded(s.selection, dst, bpf_ntohs(ctx->user_port))) {
 		tally(s.selection, TALLY_DENIED);
 		bpf_set_retval(-ECONNREFUSED);
@@ -305,8 +317,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct bpf_sock *sk)
 
 	// IPsec and extension headers hide the SYN; a link-local address means nothing on lo.
 	e.netns = flow->netns;
-	if (!parse(skb, 0, &p) || p.protocol != IPPROTO_TCP || link_local(p.tuple.dst) ||
-	    bpf_map_lookup_elem(&unguardable, &e.netns))
+	if (!parse(skb, 0, &p) || p.protocol != IPPROTO_TCP || link_local(p.tuple.dst) || !steerable(e.netns, p.tuple.dst))
 		return let_go(s.selection, TALLY_UNGUARDABLE);
 
 	length = skb->len - p.transport_offset;

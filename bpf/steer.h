@@ -68,6 +68,12 @@ struct tally_key {
 	__u32 unused;
 };
 
+// What cannot be steered in a namespace.
+enum outage {
+	OUTAGE_ALL,
+	OUTAGE_IPV6,
+};
+
 // Kept with each connecting socket that is, or may be, a function's.
 struct flow {
 	__u64 netns;
@@ -148,7 +154,7 @@ struct {
 	__uint(max_entries, 4096);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__type(key, __u64);
-	__type(value, __u8);
+	__type(value, enum outage);
 } unguardable SEC(".maps");
 
 // A socket of the agent's. The kernel empties the slot when the agent dies.

@@ -15,6 +15,8 @@ import (
 	"egress-guard/userspace/netns"
 )
 
+var errNoIPv6 = errors.New("IPv6 is in use, but disabled on lo; set net.ipv6.conf.lo.disable_ipv6=0")
+
 // Hooks is all that steering needs inside one network namespace: the lookup
 // program, a TC program on each interface, routing by mark, and an exemption
 // from connection tracking.
@@ -25,6 +27,7 @@ type Hooks struct {
 	record   recordFile
 	lookup   link.Link
 	watcher  *watcher
+	damaged  func()
 
 	// ready is read for each connection, and so never waits for a repair.
 	ready atomic.Pointer[readiness]
@@ -54,7 +57,7 @@ func inside(ns *netns.Namespace, fn func() error) error {
 // Until Close, damaged is called when something there may need Repair. After an
 // error, [State.Restore] removes what was done.
 func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (*Hooks, error) {
-	h := &Hooks{datapath: d, ns: ns, cookie: cookie, record: d.state.record(cookie), interfaces: map[int]*attachment{}}
+	h := &Hooks{datapath: d, ns: ns, cookie: cookie, record: d.state.record(cookie), damaged: damaged, interfaces: map[int]*attachment{}}
 	err := inside(ns, func() (err error) {
 		if h.watcher, err = watch(damaged); err != nil {
 			return err
@@ -90,6 +93,9 @@ func (h *Hooks) attachLookup() error {
 	}
 	return err
 }
+
+// Suspect reports a sign of damage that netlink does not announce, such as a sysctl's.
+func (h *Hooks) Suspect() { h.damaged() }
 
 // Repair puts back whatever is missing, and follows the interfaces.
 func (h *Hooks) Repair() error { return h.repairFor(nil) }
@@ -149,7 +155,7 @@ func (h *Hooks) Cover(syn *SYN) (bool, error) {
 		return true, nil
 	}
 	if err == nil && syn.Wire.Dst.Addr().Is6() && !h.ready.Load().ipv6 {
-		err = errors.New("IPv6 is in use, but disabled on lo; set net.ipv6.conf.lo.disable_ipv6=0")
+		err = errNoIPv6
 	}
 	return false, err
 }

@@ -17,6 +17,7 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/rlimit"
 	"golang.org/x/sys/unix"
 )
@@ -33,6 +34,8 @@ type Datapath struct {
 	objects steerObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
+	// links keep the programs attached if someone deletes their pins.
+	links map[string]link.Link
 
 	mu      sync.Mutex
 	filters map[string]*filter // by content
@@ -49,7 +52,7 @@ func Load(state State, mark uint32) (_ *Datapath, err error) {
 	if err := rlimit.RemoveMemlock(); err != nil {
 		return nil, fmt.Errorf("lift the locked-memory limit: %w", err)
 	}
-	d := &Datapath{state: state, mark: mark, filters: map[string]*filter{}, entries: map[uint64]entry{}}
+	d := &Datapath{state: state, mark: mark, links: map[string]link.Link{}, filters: map[string]*filter{}, entries: map[uint64]entry{}}
 	if d.spec, err = loadSteer(); err != nil {
 		return nil, err
 	}
@@ -67,9 +70,12 @@ func Load(state State, mark uint32) (_ *Datapath, err error) {
 	return d, nil
 }
 
-// Close unloads whatever is not attached. It leaves the pins.
+// Close unloads whatever is not pinned.
 func (d *Datapath) Close() {
 	d.Retire()
+	for _, l := range d.links {
+		closeAll(l)
+	}
 	closeAll(&d.objects)
 }
 
@@ -113,13 +119,16 @@ func (d *Datapath) lightBeacon() error {
 // direct or are refused, and steered ones go on.
 func (d *Datapath) Retire() { _ = d.beacon.Close() }
 
-// SetUnguardable says whether the functions in a namespace are treated as if no
-// agent ran, instead of having their SYNs held.
-func (d *Datapath) SetUnguardable(netnsCookie uint64, unguardable bool) error {
-	if unguardable {
-		return d.objects.Unguardable.Put(netnsCookie, uint8(1))
+// SetUnguardable has the connections in a namespace that cause affects treated as
+// if no agent ran, instead of having their SYNs held. A nil cause ends that.
+func (d *Datapath) SetUnguardable(netnsCookie uint64, cause error) error {
+	switch {
+	case cause == nil:
+		return ignore(d.objects.Unguardable.Delete(netnsCookie), ebpf.ErrKeyNotExist)
+	case errors.Is(cause, errNoIPv6):
+		return d.objects.Unguardable.Put(netnsCookie, steerOutageOUTAGE_IPV6)
 	}
-	return ignore(d.objects.Unguardable.Delete(netnsCookie), ebpf.ErrKeyNotExist)
+	return d.objects.Unguardable.Put(netnsCookie, steerOutageOUTAGE_ALL)
 }
 
 func deleteIf[K, V any](m *ebpf.Map, stale func(K, V) bool) error {

@@ -58,8 +58,8 @@ func (f recordFile) update(change func(*record)) error {
 // Restore puts a namespace back as it was before any agent prepared it.
 func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
 	file := s.record(cookie)
-	r, raw, err := file.read()
-	if raw == nil {
+	r, _, err := file.read() // if someone has deleted it, most can be told without
+	if err != nil {
 		return err
 	}
 	err = inside(ns, func() error {
@@ -68,7 +68,7 @@ func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
 	if err != nil {
 		return fmt.Errorf("restore network namespace %d: %w", ns.Inode(), err)
 	}
-	return os.Remove(string(file))
+	return ignore(os.Remove(string(file)), fs.ErrNotExist)
 }
 
 // RestoreAll restores every namespace that was changed, but for those to keep.

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -49,12 +50,45 @@ func (s State) makeBPFFS(bpffs string) error {
 	if !isBPFFS(bpffs) {
 		return fmt.Errorf("%s is not a bpffs; mount one there (mount -t bpf bpf %[1]s), or leave --bpffs out", bpffs)
 	}
-	dir, err := filepath.Abs(filepath.Join(bpffs, "egress-guard"))
+	// Agents on other state directories may name the same bpffs.
+	state, err := filepath.Abs(string(s))
+	if err != nil {
+		return err
+	}
+	sum := sha256.Sum256([]byte(state))
+	dir, err := filepath.Abs(filepath.Join(bpffs, fmt.Sprintf("egress-guard-%x", sum[:4])))
 	if err != nil {
 		return err
 	}
 	// The link lets uninstall find the pins without being told.
 	return errors.Join(os.MkdirAll(dir, 0o700), os.Symlink(dir, s.bpffs()))
+}
+
+// SharePins returns a copy of our own bpffs mount, for a successor in another
+// mount namespace, as each 'ip netns exec' makes one. With --bpffs it fails.
+func (s State) SharePins() (*os.File, error) {
+	if _, err := os.Readlink(s.bpffs()); err == nil {
+		return nil, errors.New("the bpffs is not ours")
+	}
+	fd, err := unix.OpenTree(unix.AT_FDCWD, s.bpffs(), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "bpffs"), nil
+}
+
+// AdoptPins makes sure that a running agent's pins can be seen here, by mounting
+// what it has shared, which may be nil. Without them, Mount would detach its programs.
+func (s State) AdoptPins(shared *os.File) error {
+	if shared != nil && !isBPFFS(s.bpffs()) {
+		if err := unix.MoveMount(int(shared.Fd()), "", unix.AT_FDCWD, s.bpffs(), unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+			return fmt.Errorf("mount the running agent's bpffs on %s: %w", s.bpffs(), err)
+		}
+	}
+	if !s.Attached() {
+		return fmt.Errorf("the running agent's pins are not in %s; mount its bpffs at the same path here, or stop it first", s.bpffs())
+	}
+	return nil
 }
 
 // Attached reports whether some agent's programs are attached.
@@ -78,7 +112,9 @@ func (s State) unmount() error {
 		if dir, notLink := os.Readlink(s.bpffs()); notLink == nil {
 			err = os.Remove(dir)
 		} else {
-			err = unix.Unmount(s.bpffs(), unix.MNT_DETACH)
+			for err == nil && isBPFFS(s.bpffs()) { // a successor's copy may have propagated here
+				err = unix.Unmount(s.bpffs(), unix.MNT_DETACH)
+			}
 		}
 		if err != nil {
 			return fmt.Errorf("remove %s: %w", s.bpffs(), err)
@@ -128,35 +164,39 @@ func (d *Datapath) Attach(root string) error {
 		{steerProgOnConnect6, ebpf.AttachCGroupInet6Connect, d.objects.OnConnect6},
 	} {
 		options := link.CgroupOptions{Path: root, Attach: hook.attach, Program: hook.program}
-		if err := attachPinned(filepath.Join(d.state.pins(), hook.pin), stat.Ino, options); err != nil {
+		l, err := attachPinned(filepath.Join(d.state.pins(), hook.pin), stat.Ino, options)
+		if l != nil {
+			closeAll(d.links[hook.pin])
+			d.links[hook.pin] = l
+		}
+		if err != nil {
 			return fmt.Errorf("attach %s to %s: %w", hook.pin, root, err)
 		}
 	}
 	return d.state.unpin(func(version string) bool { return version != pinVersion })
 }
 
-func attachPinned(pin string, cgroup uint64, options link.CgroupOptions) error {
+// attachPinned may return a link to be closed along with an error.
+func attachPinned(pin string, cgroup uint64, options link.CgroupOptions) (link.Link, error) {
 	old, err := link.LoadPinnedLink(pin, nil)
 	if err == nil {
-		defer old.Close()
 		info, err := old.Info()
 		if err != nil {
-			return err
+			return old, err
 		}
 		if info.Cgroup().CgroupId == cgroup {
-			return old.Update(options.Program)
+			return old, old.Update(options.Program)
 		}
-		if err := errors.Join(old.Detach(), old.Unpin()); err != nil {
-			return err
+		if err := errors.Join(old.Detach(), old.Unpin(), old.Close()); err != nil {
+			return nil, err
 		}
 	} else if !errors.Is(err, fs.ErrNotExist) {
-		return err
+		return nil, err
 	}
 
 	l, err := link.AttachCgroup(options)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer l.Close()
-	return l.Pin(pin)
+	return l, l.Pin(pin)
 }

@@ -78,6 +78,13 @@ const (
 	steerListLIST_ONLY_CIDRS steerList = 3
 )
 
+type steerOutage uint32
+
+const (
+	steerOutageOUTAGE_ALL  steerOutage = 0
+	steerOutageOUTAGE_IPV6 steerOutage = 1
+)
+
 type steerSelection struct {
 	_        structs.HostLayout
 	Function uint64

@@ -35,6 +35,7 @@ func TestAStartThatFailsSaysWhyAndChangesNothing(t *testing.T) {
 	}{
 		{node.Command("run", "--rate-limit-table-cleanup-interval", "0"), "rate-limit-table-cleanup-interval"},
 		{node.Command("run", "--policy-dir", node.Dir+"/nowhere"), "nowhere"},
+		{node.Command("run", "--state-dir", node.PolicyDir), "policy directory"},
 		{node.Command("run", "--cgroup-root", node.Dir), "cgroup ?v?2"},
 		{node.Command("run", "--metrics-addr", "127.0.0.1:9000"), "127.0.0.1:9000"},
 		{node.AsNobody(node.Command("run")), "sudo|as root|needs root"},

@@ -172,8 +172,9 @@ func TestAgentsThatOverlapInAnyOrderLeaveTheLastInCharge(t *testing.T) {
 		"a third arrives while the first drains": func(t *testing.T, w world) {
 			var second *rig.Agent
 			d := beginDrain(w.first, w.a, w.api, func() { second = w.Launch() })
-			second.Upgrade()
+			w.Launch().AwaitOutput("takeover=true")
 			d.finish(t, w.api)
+			second.Success()
 		},
 		"two successors race": func(t *testing.T, w world) {
 			second, third := w.Launch(), w.Launch()

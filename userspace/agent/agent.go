@@ -61,6 +61,7 @@ type agent struct {
 	metrics    endpoint
 	commands   *http.Server
 	succession *succession
+	alone      chan struct{} // closed once no earlier agent drains
 
 	announced, stopping atomic.Bool
 	scanned             atomic.Pointer[[]steer.Function]
@@ -117,8 +118,13 @@ func (a *agent) start(ctx context.Context, previous *predecessor) error {
 	a.work, cancel = context.WithCancel(context.Background())
 	defer func() { a.onClose(cancel) }()
 
-	if previous != nil && previous.Mark != a.Mark {
-		return fmt.Errorf("the running agent has --mark %#x; use that, or stop it first", previous.Mark)
+	if previous != nil {
+		if previous.Mark != a.Mark {
+			return fmt.Errorf("the running agent has --mark %#x; use that, or stop it first", previous.Mark)
+		}
+		if err := a.state.AdoptPins(previous.bpffs); err != nil {
+			return err
+		}
 	}
 	set, err := a.loadPolicies(previous != nil)
 	if err != nil {
@@ -132,7 +138,7 @@ func (a *agent) start(ctx context.Context, previous *predecessor) error {
 	}
 
 	if previous != nil {
-		if err := previous.takeCounts(a); err != nil {
+		if err := previous.takeCounts(ctx, a); err != nil {
 			return fmt.Errorf("take over from the running agent: %w", err)
 		}
 	}
@@ -220,7 +226,7 @@ func (a *agent) announce(previous *predecessor) {
 	a.steerer.Own(true)
 	a.savePolicies()
 	a.scanned.Store(new([]steer.Function))
-	a.succession = newSuccession(a)
+	a.succession, a.alone = newSuccession(a), make(chan struct{})
 	a.register()
 	a.announced.Store(true)
 
@@ -238,6 +244,7 @@ func (a *agent) announce(previous *predecessor) {
 
 	go a.table.Sweep(a.work, a.CleanupInterval)
 	go a.steerer.Follow(a.work, a.noteScan)
+	a.spawn(func() error { return a.roster.AwaitRootLoss(a.work) })
 	a.spawn(func() error { return a.policies.Watch(a.work, a.reload) })
 	if a.authority != nil {
 		a.spawn(func() error { return a.authority.Watch(a.work, a.Logger, a.policies.Reload) })
@@ -246,6 +253,7 @@ func (a *agent) announce(previous *predecessor) {
 		if previous != nil {
 			previous.awaitExit()
 		}
+		close(a.alone)
 		a.succession.whileAlone(a.clearLeftovers)
 		debug.FreeOSMemory() // loading leaves megabytes of garbage
 	}()
@@ -288,6 +296,10 @@ func (a *agent) stop() (superseded bool, err error) {
 	go a.proxy.Drain(deadline)
 	a.steerer.Drain(deadline)
 	a.proxy.Drain(deadline)
+	select {
+	case <-a.alone: // a predecessor's connections need the routing, and this table, too
+	case <-deadline.Done():
+	}
 
 	// A successor is welcome until here.
 	if a.succession.end(deadline) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"strings"
 	"time"
 
@@ -48,6 +49,8 @@ func (c *Config) validate() error {
 		return errors.New("--policy-dir is required: the directory with one policy file per function")
 	case c.StateDir == "":
 		return errors.New("--state-dir must name a directory")
+	case sameFile(c.StateDir, c.PolicyDir):
+		return fmt.Errorf("--state-dir is the policy directory, where its %s would pass for a policy; give it one of its own", policiesFile)
 	case c.CleanupInterval <= 0:
 		return errors.New("--rate-limit-table-cleanup-interval must be greater than 0; the default is 60 seconds")
 	case c.MaxTraces < 1 || c.MaxTraces > 1<<30:
@@ -60,6 +63,12 @@ func (c *Config) validate() error {
 		return errors.New("--drain-timeout must not be negative")
 	}
 	return nil
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 // CheckPrivileges says which capabilities the process lacks to run an agent.

@@ -68,7 +68,7 @@ func (a *agent) checkPolicy(p *policy.Policy) error {
 func (a *agent) reload(set *policy.Set) {
 	previous := a.roster.Policies()
 	a.roster.Apply(set)
-	a.succession.whileAlone(a.savePolicies)
+	go a.succession.whileAlone(a.savePolicies) // a successor that hangs must not hold up the next reload
 	a.logFaults(set, previous)
 	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
 }

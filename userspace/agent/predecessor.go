@@ -16,7 +16,8 @@ import (
 
 // A takeover, on takeoverSocket. After the first byte, all is JSON.
 //
-//	old → new   one byte, with the lock, the metrics listener and a socket for the counts
+//	old → new   one byte, with the lock, the metrics listener, a socket for the counts
+//	            and perhaps the bpffs
 //	old → new   offer
 //	new → old   stepCounts, once it has built itself
 //	old → new   the inbound traces; and on the other socket the counts, then its charges
@@ -26,7 +27,7 @@ import (
 // If the connection ends before stepAttached, the old agent goes on.
 const (
 	takeoverVersion = 1
-	passedFiles     = 3
+	passedFiles     = 3 // without the bpffs
 
 	stepCounts   = "counts"
 	stepAttached = "attached"
@@ -52,6 +53,7 @@ type predecessor struct {
 	conn            *net.UnixConn
 	in              *json.Decoder
 	metrics, counts *os.File
+	bpffs           *os.File // may be nil
 }
 
 func meetPredecessor(ctx context.Context, stateDir string) (lock *os.File, p *predecessor, err error) {
@@ -65,6 +67,9 @@ func meetPredecessor(ctx context.Context, stateDir string) (lock *os.File, p *pr
 		return nil, nil, errors.Join(err, conn.Close())
 	}
 	p = &predecessor{conn: conn, in: json.NewDecoder(conn), metrics: files[1], counts: files[2]}
+	if len(files) > passedFiles {
+		p.bpffs = files[passedFiles]
+	}
 	if err = p.in.Decode(&p.offer); err == nil && p.Version != takeoverVersion {
 		err = errProtocol
 	}
@@ -76,7 +81,7 @@ func meetPredecessor(ctx context.Context, stateDir string) (lock *os.File, p *pr
 }
 
 func receiveFiles(conn *net.UnixConn) ([]*os.File, error) {
-	control := make([]byte, unix.CmsgSpace(4*passedFiles))
+	control := make([]byte, unix.CmsgSpace(4*(passedFiles+1)))
 	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
 	if err != nil {
 		return nil, err
@@ -86,7 +91,7 @@ func receiveFiles(conn *net.UnixConn) ([]*os.File, error) {
 		return nil, errors.Join(err, io.ErrUnexpectedEOF)
 	}
 	fds, err := unix.ParseUnixRights(&messages[0])
-	if err != nil || len(fds) != passedFiles {
+	if err != nil || len(fds) < passedFiles {
 		return nil, errProtocol
 	}
 	files := make([]*os.File, len(fds))
@@ -97,7 +102,8 @@ func receiveFiles(conn *net.UnixConn) ([]*os.File, error) {
 }
 
 // takeCounts returns once a decides all charges, the predecessor's too.
-func (p *predecessor) takeCounts(a *agent) error {
+func (p *predecessor) takeCounts(ctx context.Context, a *agent) error {
+	defer context.AfterFunc(ctx, func() { _ = p.conn.Close() })() // it may be frozen
 	counts, err := net.FileConn(p.counts)
 	if err := errors.Join(err, p.counts.Close()); err != nil {
 		return err
@@ -130,5 +136,6 @@ func (p *predecessor) awaitExit() {
 func (p *predecessor) close() {
 	_ = p.counts.Close()
 	_ = p.metrics.Close()
+	_ = p.bpffs.Close()
 	_ = p.conn.Close()
 }

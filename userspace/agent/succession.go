@@ -180,8 +180,14 @@ func (s *succession) sendFiles(conn *net.UnixConn) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	var optional []int
+	if bpffs, err := s.agent.state.SharePins(); err == nil { // a successor that needs it says so
+		defer bpffs.Close()
+		optional = append(optional, int(bpffs.Fd()))
+	}
 	failed := metrics.Control(func(fd uintptr) {
-		_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(int(s.agent.lock.Fd()), int(fd), pair[1]), nil)
+		fds := append([]int{int(s.agent.lock.Fd()), int(fd), pair[1]}, optional...)
+		_, _, err = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fds...), nil)
 	})
 	if err := errors.Join(failed, err); err != nil {
 		return nil, err

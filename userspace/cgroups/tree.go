@@ -79,6 +79,13 @@ func (t *Tree) Watch(changed func(path string)) {
 	}
 }
 
+// RootGone reports whether the root has been removed, even if it was made anew.
+// It may run beside the other methods.
+func (t *Tree) RootGone() bool {
+	id, err := idOf(t.root.Dir)
+	return gone(err) || (err == nil && id != t.root.ID)
+}
+
 // Rescan brings the whole tree up to date.
 func (t *Tree) Rescan() error { return t.scan(t.root) }
 

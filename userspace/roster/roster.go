@@ -10,9 +10,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"path"
 	"sync"
+	"time"
 
 	"github.com/fsnotify/fsnotify"
 
@@ -87,6 +89,21 @@ func New(options Options, set *policy.Set) (*Roster, error) {
 
 // Close stops following the cgroups.
 func (r *Roster) Close() error { return r.tree.Close() }
+
+// AwaitRootLoss returns an error once the root has been removed, which detaches
+// the kernel's programs for good, or nil when ctx ends.
+func (r *Roster) AwaitRootLoss(ctx context.Context) error {
+	ticker := time.NewTicker(time.Second) // inotify reports no cgroup's own removal
+	defer ticker.Stop()
+	for !r.tree.RootGone() {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-ticker.C:
+		}
+	}
+	return fmt.Errorf("the cgroup root %s has been removed; start the agent again once it exists", r.Root)
+}
 
 func (r *Roster) changed(path string) {
 	r.mu.Lock()

@@ -207,7 +207,7 @@ func (m *namespaces) setFailure(n *namespace, function string, err error) {
 	if n.failure = nil; err != nil {
 		n.failure = &failure{err, function, time.Now()}
 	}
-	if err := m.Datapath.SetUnguardable(n.cookie, err != nil); err != nil {
+	if err := m.Datapath.SetUnguardable(n.cookie, err); err != nil {
 		m.Logger.Error("cannot tell the kernel of a network namespace", "namespace", n.inode, "error", err)
 	}
 }

@@ -153,6 +153,8 @@ func (p *port) handshake(ctx context.Context, h *hold) (client *net.TCPConn, err
 	}()
 	timeout := time.NewTimer(handshakeTimeout)
 	defer timeout.Stop()
+	// A handshake on lo takes microseconds, unless its packets are dropped.
+	defer time.AfterFunc(retransmitTimeout/2, p.hooks.Suspect).Stop()
 
 	syn := h.syn
 	if len(h.again) > 0 {

@@ -1,0 +1,150 @@
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"egress-guard/tests/rig"
+	"egress-guard/userspace/admin"
+)
+
+func TestASysctlThatIsResetIsRestored(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	node.Start()
+
+	rig.Check(t, node.Sysctl("ipv4/conf/lo/accept_local", "0"))
+
+	wantGuarded(t, node.Function("/fn/a"), api.URL)
+}
+
+func TestIPv4StaysGuardedWhereLoopbackHasNoIPv6(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	a := node.Container("/fn/a")
+	rig.Check(t, a.Host.Sysctl("ipv6/conf/lo/disable_ipv6", "1"))
+	node.Start()
+
+	wantUnguarded(t, a, api.URL6)
+	wantGuarded(t, a, api.URL)
+}
+
+func TestAnAgentWhoseStateIsDeletedGoesOnGuarding(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	rig.Check(t, node.Sysctl("ipv4/conf/lo/accept_local", "1")) // only the state could tell that it was 0
+	before := node.State()
+	agent := node.Start()
+
+	for _, name := range []string{"bpf/v1", "namespaces"} {
+		rig.Check(t, os.RemoveAll(filepath.Join(node.StateDir, name)))
+	}
+
+	wantGuarded(t, node.Function("/fn/a"), api.URL)
+	agent.Stop()
+	rig.Await(t, "changes", func() string { return before.Changes(node.State()) }, "")
+}
+
+func TestAnAgentWhoseCgroupRootIsRemovedExits(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	root := node.MakeCgroup("/slice")
+	agent := node.Start("--cgroup-root", string(root))
+
+	rig.Check(t, root.Remove())
+	node.MakeCgroup("/slice")
+
+	wantFailure(t, agent.Wait(), "cgroup root .* removed")
+}
+
+func TestNodesMayShareABPFFS(t *testing.T) {
+	t.Parallel()
+	network := rig.NewNetwork(t)
+	api := network.Remote().Serve(80, nil)
+	nodes := []*rig.Node{network.Node(), network.Node()}
+	bpffs := filepath.Join(nodes[0].Dir, "bpffs")
+	rig.Check(t, os.Mkdir(bpffs, 0o700))
+	rig.Check(t, syscall.Mount("bpf", bpffs, "bpf", 0, ""))
+	var agents []*rig.Agent
+	for _, node := range nodes {
+		node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+		agents = append(agents, node.Start("--bpffs", bpffs))
+	}
+
+	wantGuarded(t, nodes[1].Function("/fn/a"), api.URL)
+	agents[1].Upgrade().Stop()
+
+	wantGuarded(t, nodes[0].Function("/fn/a"), api.URL)
+	agents[0].Stop()
+	left, err := filepath.Glob(filepath.Join(bpffs, "egress-guard*"))
+	rig.Check(t, err)
+	rig.Equal(t, "directories left in the bpffs", len(left), 0)
+}
+
+func TestAnUpgradeBetweenMountNamespaces(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	private := func() *exec.Cmd { // as under 'ip netns exec'
+		cmd := node.Command("run")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+		return cmd
+	}
+	agent := node.LaunchCommand(private())
+	agent.AwaitReady()
+	a := node.Container("/fn/a")
+	load := rig.StartLoad(t, 2, map[*rig.Function][]string{a: {api.URL}})
+
+	for _, cmd := range []*exec.Cmd{private(), node.Command("run")} {
+		next := node.LaunchCommand(cmd)
+		agent.Success()
+		agent = next
+		load.AwaitProgress()
+	}
+	load.Stop()
+	agent.Stop()
+}
+
+func TestAnAgentThatStopsLetsItsPredecessorDrain(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := servePausing(node.Remote())
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	a := node.Container("/fn/a")
+	var second *rig.Agent
+	first := beginDrain(node.Start("--drain-timeout", "1h"), a, api, func() { second = node.Launch("--drain-timeout", "1h") })
+	second.AwaitOutput("takeover=true")
+
+	second.Signal(syscall.SIGTERM)
+
+	rig.Eventually(t, "new connections go direct", func() bool { return a.Admitted(3, api.URL, rig.NewTrace()) == 3 })
+	rig.Equal(t, "the function is still steered", attachmentOf(t, node, "a").interfaces() != "", true)
+	first.finish(t, api)
+	second.Success()
+}
+
+func TestPoliciesReloadWhileASuccessorHangs(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	agent := node.Start()
+	successor, err := admin.Dial(rig.Context(t), node.StateDir, "takeover.sock")
+	rig.Check(t, err)
+	defer successor.Close()
+	_, err = successor.Read(make([]byte, 1))
+	rig.Check(t, err)
+
+	for i, name := range []string{"a", "b"} {
+		node.Policy(name+".yaml", rig.Policy(name, "/fn/"+name, twoEach))
+		agent.AwaitMetric(i+1, "egress_guard_policies")
+	}
+}
