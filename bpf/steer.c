@@ -287,7 +287,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct bpf_sock *sk)
 	struct standing s = {};
 	struct packet p = {};
 	struct event e = {};
-	__u64 length;
+	__u64 last;
 	bool alive;
 
 	if (!flow)
@@ -320,10 +320,13 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct bpf_sock *sk)
 	if (!parse(skb, 0, &p) || p.protocol != IPPROTO_TCP || link_local(p.tuple.dst) || !steerable(e.netns, p.tuple.dst))
 		return let_go(s.selection, TALLY_UNGUARDABLE);
 
-	length = skb->len - p.transport_offset;
-	if (length > sizeof(e.tcp_header))
-		length = sizeof(e.tcp_header);
-	if (length < 1 || bpf_skb_load_bytes(skb, p.transport_offset, e.tcp_header, length))
+	// Linux 6.1 learns from "last + 1" that the length is not 0, but not from a test.
+	last = skb->len - p.transport_offset - 1;
+	barrier_var(last);
+	if (last >= sizeof(e.tcp_header))
+		last = sizeof(e.tcp_header) - 1;
+	barrier_var(last);
+	if (bpf_skb_load_bytes(skb, p.transport_offset, e.tcp_header, last + 1))
 		return REFUSE; // shorter than its own header
 	e.socket = bpf_get_socket_cookie(skb);
 	e.cgroup = bpf_skb_cgroup_id(skb);
