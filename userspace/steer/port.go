@@ -72,6 +72,8 @@ func openPort(ns *netns.Namespace, hooks *loader.Hooks, ipv6 bool, mark uint32, 
 	config := net.ListenConfig{KeepAlive: -1, Control: func(_, _ string, c syscall.RawConn) error {
 		return control(c, func(fd int) error {
 			p.listenerFD = fd
+			// This leg never leaves the host, where pacing, as in BBR, only costs timers.
+			_ = unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno")
 			// If the agent dies, a cut response must not look complete.
 			reset := unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
 			return errors.Join(reset, setOptions(fd, append(p.keepAliveOptions(), transparent)...))
