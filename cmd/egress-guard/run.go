@@ -6,7 +6,9 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"os/signal"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -76,6 +78,9 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 		config.StateDir = *stateDir
 		config.MetricsAddrSet = flags.Changed("metrics-addr")
 		config.Store.Password = os.Getenv("EGRESS_GUARD_STORE_PASSWORD") // no flag: ps would show it
+		// Either would end the agent as a crash does. Policies reload unasked,
+		// and the reader of its log may go first, as tee does on Ctrl-C.
+		signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
 		return agent.Run(cmd.Context(), config)
 	}
 	return cmd

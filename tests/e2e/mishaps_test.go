@@ -148,3 +148,46 @@ func TestPoliciesReloadWhileASuccessorHangs(t *testing.T) {
 		agent.AwaitMetric(i+1, "egress_guard_policies")
 	}
 }
+
+func TestASuccessorOutlivesAPredecessorThatDiesMeanwhile(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	first := node.Start()
+	// A successor reads this file once it has met the agent, and a FIFO keeps it there.
+	saved := filepath.Join(node.StateDir, "policies.json")
+	rig.Check(t, os.Remove(saved))
+	rig.Check(t, syscall.Mkfifo(saved, 0o600))
+	second := node.Launch()
+	var pause *os.File
+	rig.Eventually(t, "the successor reads the last good policies", func() bool {
+		pause, _ = os.OpenFile(saved, os.O_WRONLY|syscall.O_NONBLOCK, 0)
+		return pause != nil
+	})
+
+	first.Kill()
+	rig.Check(t, pause.Close())
+
+	second.AwaitOutput("msg=guarding")
+	wantGuarded(t, node.Function("/fn/a"), api.URL)
+}
+
+func TestAHangupAndALostLogAreNoCrash(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	before := node.State()
+	reader, writer, err := os.Pipe()
+	rig.Check(t, err)
+	defer writer.Close()
+	cmd := node.Command("run")
+	cmd.Stderr = writer
+	agent := node.LaunchCommand(cmd)
+	agent.AwaitReady()
+
+	rig.Check(t, reader.Close())
+	agent.Signal(syscall.SIGHUP)
+	agent.Stop()
+
+	rig.Await(t, "changes", func() string { return before.Changes(node.State()) }, "")
+}

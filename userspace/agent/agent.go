@@ -67,6 +67,11 @@ type agent struct {
 	scanned             atomic.Pointer[[]steer.Function]
 }
 
+var (
+	errTakeover = errors.New("take over from the running agent")
+	errStopped  = errors.New("stopped while starting")
+)
+
 // Run guards until ctx ends or a successor takes over, and then drains.
 func Run(ctx context.Context, config Config) error {
 	if err := config.validate(); err != nil {
@@ -79,6 +84,15 @@ func Run(ctx context.Context, config Config) error {
 	if config.CgroupRoot, err = cgroups.Root(config.CgroupRoot); err != nil {
 		return err
 	}
+	err = run(ctx, config)
+	if errors.Is(err, errTakeover) && ctx.Err() == nil { // most likely it has died, and nobody guards
+		config.Logger.Warn("starting afresh", "error", err)
+		err = run(ctx, config)
+	}
+	return err
+}
+
+func run(ctx context.Context, config Config) (err error) {
 	a := &agent{Config: config, started: time.Now(), state: loader.State(config.StateDir), failed: make(chan error, 1)}
 
 	var previous *predecessor
@@ -139,11 +153,11 @@ func (a *agent) start(ctx context.Context, previous *predecessor) error {
 
 	if previous != nil {
 		if err := previous.takeCounts(ctx, a); err != nil {
-			return fmt.Errorf("take over from the running agent: %w", err)
+			return fmt.Errorf("%w: %w", errTakeover, err)
 		}
 	}
 	if err := ctx.Err(); err != nil {
-		return errors.New("stopped while starting")
+		return errStopped
 	}
 	a.spawn(func() error { return a.datapath.ReadEvents(a.work, a.steerer) })
 	if err := a.datapath.Attach(a.CgroupRoot); err != nil {

@@ -45,7 +45,10 @@ func claim(ctx context.Context, dir string) (*os.File, *predecessor, error) {
 		}
 		select {
 		case <-ctx.Done():
-			return nil, nil, fmt.Errorf("another agent holds %s and does not hand it over (%w); stop that one, or use another --state-dir", dir, err)
+			if errors.Is(ctx.Err(), context.Canceled) {
+				return nil, nil, errStopped
+			}
+			return nil, nil, fmt.Errorf("another agent holds %s and does not hand it over; stop that one, or use another --state-dir (%w)", dir, err)
 		case <-time.After(50 * time.Millisecond):
 		}
 	}

@@ -130,7 +130,12 @@ func (m *namespaces) visit(process map[uint64]int) {
 				m.Logger.Warn("cannot steer in a network namespace", "namespace", inode, "error", err)
 				return
 			}
-			m.setFailure(n, "", n.hooks.Repair())
+			m.mu.Lock()
+			failed := n.failure != nil
+			m.mu.Unlock()
+			if failed { // otherwise an interface that no function uses could fail it
+				m.setFailure(n, "", n.hooks.Repair())
+			}
 			m.release(n)
 		})
 	}
