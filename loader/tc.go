@@ -36,7 +36,7 @@ func (a *attachment) String() string {
 
 // attachInterfaces attaches to each interface that lacks the program. The ports
 // of bridges and bonds are left out, as packets pass their master first, unless
-// one is the interface needed.
+// one is the interface needed. Nor does a foreign header matter until then.
 func (h *Hooks) attachInterfaces(needed int) error {
 	devices, err := listInterfaces()
 	if err != nil {
@@ -50,7 +50,7 @@ func (h *Hooks) attachInterfaces(needed int) error {
 		a := previous[index]
 		if a != nil && a.intact(device) {
 			delete(previous, index)
-		} else if index == LoopbackIndex || (a == nil && device.Attrs().MasterIndex != 0 && index != needed) {
+		} else if optional := device.Attrs().MasterIndex != 0 || foreignHeader(device); index == LoopbackIndex || (a == nil && optional && index != needed) {
 			continue
 		} else if a, err = h.attach(device); err != nil {
 			errs = append(errs, ignore(fmt.Errorf("attach to %s: %w", device.Attrs().Name, err), unix.ENODEV))
@@ -86,7 +86,19 @@ func (a *attachment) intact(device netlink.Link) bool {
 	return err == nil && int(info.TCX().Ifindex) == device.Attrs().Index
 }
 
+// foreignHeader reports whether packets reach TC with a link-layer header other
+// than Ethernet's, which the program has no way to take off.
+func foreignHeader(device netlink.Link) bool {
+	if gre, ok := device.(*netlink.Gretun); ok {
+		return !gre.FlowBased && (len(gre.Remote) == 0 || gre.Remote.IsUnspecified() || gre.Remote.IsMulticast())
+	}
+	return device.Attrs().EncapType == "infiniband"
+}
+
 func (h *Hooks) attach(device netlink.Link) (*attachment, error) {
+	if foreignHeader(device) {
+		return nil, errors.New("InfiniBand and multipoint GRE cannot be steered; put their networks under skip.cidrs")
+	}
 	program := h.datapath.objects.OnTransmitIp
 	if device.Attrs().EncapType == "ether" {
 		program = h.datapath.objects.OnTransmitEthernet

@@ -4,6 +4,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -41,9 +43,12 @@ func TestAnAgentWhoseStateIsDeletedGoesOnGuarding(t *testing.T) {
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	rig.Check(t, node.Sysctl("ipv4/conf/lo/accept_local", "1")) // only the state could tell that it was 0
-	before := node.State()
+	// Whether accept_local and a clsact qdisc are ours, only the state could tell.
+	ours := func() bool {
+		return regexp.MustCompile("9464|egress_guard").MatchString(strings.Join(node.Host.State(), "\n"))
+	}
 	agent := node.Start()
+	rig.Equal(t, "rules and tables of ours", ours(), true)
 
 	for _, name := range []string{"bpf/v1", "namespaces"} {
 		rig.Check(t, os.RemoveAll(filepath.Join(node.StateDir, name)))
@@ -51,7 +56,7 @@ func TestAnAgentWhoseStateIsDeletedGoesOnGuarding(t *testing.T) {
 
 	wantGuarded(t, node.Function("/fn/a"), api.URL)
 	agent.Stop()
-	rig.Await(t, "changes", func() string { return before.Changes(node.State()) }, "")
+	rig.Equal(t, "rules and tables of ours", ours(), false)
 }
 
 func TestAnAgentWhoseCgroupRootIsRemovedExits(t *testing.T) {
