@@ -11,19 +11,29 @@ const (
 	// pause is the rest between batches. It is a sleep, since runtime.Gosched
 	// would not let a busy scheduler poll the network.
 	pause = 20 * time.Microsecond
+	// crowdedInterval is the time between sweeps of a crowded table. There a new
+	// trace may have to wait for all that has expired to be removed, which after
+	// a whole interval could take seconds.
+	crowdedInterval = 100 * time.Millisecond
 )
 
 // Sweep removes expired entries every interval, and gives their memory back,
-// until ctx ends. interval must be positive.
+// until ctx ends; and sooner while the table is crowded. interval must be positive.
 func (t *Table) Sweep(ctx context.Context, interval time.Duration) {
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
+	often := time.NewTicker(crowdedInterval)
+	defer often.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticker.C:
 			t.sweep(ctx)
+		case <-often.C:
+			if t.crowded(t.Len()) {
+				t.sweep(ctx)
+			}
 		}
 	}
 }

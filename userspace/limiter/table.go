@@ -170,11 +170,16 @@ func (t *Table) tryLocate(c *Charge, now instant) (place, bool) {
 	return place{}, false
 }
 
+// crowded reports whether one function could have its share of so many traces.
+func (t *Table) crowded(traces int) bool {
+	return traces >= shareFactor*(t.capacity-traces-1)
+}
+
 func (t *Table) hasRoom(function string) bool {
-	free := t.capacity - int(t.traces.len) - 1 // after one more
-	if int(t.traces.len) < shareFactor*free {
+	if !t.crowded(int(t.traces.len)) {
 		return true // whoever owns them
 	}
+	free := t.capacity - int(t.traces.len) - 1 // after one more
 	own := t.traces.owners.count(function)
 	return own < shareFactor*free || own == 0 && free >= 0
 }

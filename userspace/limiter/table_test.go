@@ -80,6 +80,24 @@ func TestSweeperEmptiesTheTable(t *testing.T) {
 	})
 }
 
+// The filler has room only once all of its neighbour's traces are gone.
+func TestCrowdedTableLeavesNoBacklogToARequest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table := NewTable(40_000)
+		go table.Sweep(t.Context(), time.Hour)
+		fill(table, "filler", 1, 29_000)
+		for i := range 8000 {
+			c := nth("neighbour", 1+i)
+			c.Counter.TTL = time.Second
+			table.Charge(c)
+		}
+		time.Sleep(time.Second + 2*crowdedInterval)
+		start := time.Now()
+		equal(t, "the filler's new traces", fill(table, "filler", 30_001, 2000), 1000)
+		equal(t, "their wait", time.Since(start), 0)
+	})
+}
+
 func TestEachWindowIsReportedOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := NewTable(10)
