@@ -21,6 +21,23 @@ func Parse(file string, data []byte) (*Policy, error) {
 }
 
 func parse(file string, data []byte) (*Policy, *Error) {
+	return contain(readPolicy, file, data)
+}
+
+// contain makes a panic in read, which runs the YAML library, an error of that
+// one file. Otherwise saving the file would crash the agent, at every restart too.
+func contain(read func(string, []byte) (*Policy, *Error), file string, data []byte) (p *Policy, err *Error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			d := document{file: file}
+			d.fail(0, "the YAML reader failed on this file (%v); write it in plainer YAML, or as JSON", cause)
+			p, err = nil, d.err
+		}
+	}()
+	return read(file, data)
+}
+
+func readPolicy(file string, data []byte) (*Policy, *Error) {
 	top := readDocument(file, data)
 	f := top.fields("", policyKeys...)
 	p := &Policy{
@@ -99,7 +116,7 @@ func readPattern(v value) *regexp.Regexp {
 		case syntaxErr.Code == syntax.ErrMissingRepeatArgument:
 			mend = `it is not a glob: write ".*" for any text`
 		case syntaxErr.Code == syntax.ErrInvalidPerlOp, strings.HasPrefix(syntaxErr.Expr, "(?<"):
-			mend = "RE2 has no lookaround: put a rule with unlimited budgets first to exempt some URLs"
+			mend = "RE2 has no lookaround: to exempt some URLs, put first a rule with unlimited budgets and a counter of its own"
 		}
 		v.fail("matches is not a valid regular expression: %s: %s; %s", syntaxErr.Code, quote(syntaxErr.Expr), mend)
 	}

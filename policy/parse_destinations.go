@@ -31,6 +31,14 @@ func (p *Policy) readDestinations(skip, only value) {
 	} else if i := slices.IndexFunc(p.Skip.Ports, isKept); i >= 0 {
 		kept["ports"].fail("port %d is in both skip.ports and only.ports; remove it from one", p.Skip.Ports[i])
 	}
+	for _, wanted := range p.Only.CIDRs {
+		covers := func(prefix netip.Prefix) bool {
+			return prefix.Bits() <= wanted.Bits() && prefix.Contains(wanted.Addr())
+		}
+		if i := slices.IndexFunc(p.Skip.CIDRs, covers); i >= 0 {
+			kept["cidrs"].fail("%s would never be steered, since skip.cidrs has %s and skip wins; remove one", wanted, p.Skip.CIDRs[i])
+		}
+	}
 }
 
 func readPorts(v value) []uint16 {

@@ -16,6 +16,10 @@ var (
 	labelValueSyntax    = regexp.MustCompile(`^(\w([-\w.]{0,61}\w)?)?$`)
 )
 
+// attemptedList finds several paths that YAML has read as one, as it does the
+// entries of a list with uneven indentation, or with no space after the dash.
+var attemptedList = regexp.MustCompile(`[{}]|, |[, ]/| - |^-/`)
+
 func (p *Policy) readCgroups(v value) {
 	for _, item := range v.list(MaxListLen) {
 		if cgroup := readCgroup(item); !slices.Contains(p.Cgroups, cgroup) {
@@ -47,7 +51,7 @@ func readCgroup(v value) string {
 		v.fail(`cgroup is %s; write the path from the cgroup v2 root, without ".."`, quote(text))
 	case strings.Contains(text, "**"):
 		v.fail(`cgroup is %s, but "**" is not supported; descendants are always included, and "*" matches within one level`, quote(text))
-	case strings.ContainsAny(text, "{}") || strings.Contains(text, ", "):
+	case attemptedList.MatchString(text):
 		v.fail("cgroup is %s; to name several, write a list: [/functions/a, /functions/b]", quote(text))
 	case slices.ContainsFunc(levels(clean), func(level string) bool { return !newGlob(level).valid() }):
 		v.fail("cgroup is %s, which is not a valid glob; close each [ with ]", quote(text))

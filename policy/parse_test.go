@@ -144,6 +144,11 @@ var mistakes = []struct {
 	{"hello", 1, "must be a mapping"},
 	{"- cgroup: /a\n", 1, "must be a mapping"},
 	{oneRule, 1, "selects nothing"},
+	{"cgroup: /a /b\n" + oneRule, 1, "write a list"},
+	{"cgroup: /a,/b\n" + oneRule, 1, "write a list"},
+	{"cgroup:\n  - a\n   - b\n" + oneRule, 2, "write a list"},
+	{"cgroup:\n  -/a\n" + oneRule, 1, "write a list"},
+	{"cgroup: /a\nskip: {cidrs: [10.0.0.0/8]}\nonly: {cidrs: [10.1.0.0/16]}\n" + oneRule, 3, "10.1.0.0/16 would never be steered"},
 	{"cgroup: /a\n", 1, "no rules"},
 	{"cgroup: /a\nrules: []\n", 2, "no rules"},
 	{"cgroup: /a\nrules:\n", 2, "rules has no value"},
@@ -290,6 +295,13 @@ func TestInspects(t *testing.T) {
 	}
 }
 
+func TestAPanicIsAnErrorOfTheFile(t *testing.T) {
+	p, err := contain(func(string, []byte) (*Policy, *Error) { panic("index\x1b") }, "p.yaml", nil)
+	if p != nil || err == nil || !strings.HasPrefix(err.Error(), `p.yaml: the YAML reader failed on this file (index\x1b)`) {
+		t.Errorf("got %v, %v", p, err)
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	for _, name := range []string{"edge-runtime.json", "every-field.yaml", "pods.yaml"} {
 		f.Add([]byte(fixture(f, name)))
@@ -298,7 +310,7 @@ func FuzzParse(f *testing.F) {
 		f.Add([]byte(m.text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		p, err := Parse("p.yaml", data)
+		p, err := readPolicy("p.yaml", data) // Parse would hide a panic
 		if err != nil {
 			if strings.ContainsFunc(err.Error(), func(r rune) bool { return !strconv.IsPrint(r) }) {
 				t.Fatalf("unprintable message %q", err)

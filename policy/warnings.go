@@ -2,13 +2,15 @@ package policy
 
 import (
 	"fmt"
+	"regexp"
 	"regexp/syntax"
 	"slices"
 	"strings"
 )
 
 // Warnings returns what is valid in p but unlikely to do what its author meant:
-// rules that no request can meet, or that HTTPS hides requests from.
+// rules that no request can meet, that HTTPS hides requests from, or that look
+// like exemptions and spend another rule's budgets.
 func (p *Policy) Warnings() []*Error {
 	var warnings []*Error
 	for i, rule := range p.Rules {
@@ -25,6 +27,12 @@ func (p *Policy) ruleWarning(i int) string {
 		if p.matcher.patterns[j] == nil || earlier.Matches == rule.Matches {
 			return fmt.Sprintf("no request reaches this rule, because the one on line %d matches first; put the narrower rule first", earlier.Line)
 		}
+	}
+	if defaultPortPattern.MatchString(rule.Matches) {
+		return "URLs are matched without their default port; remove :80 or :443 from the pattern"
+	}
+	if j := p.spentByExemption(rule); j >= 0 {
+		return fmt.Sprintf("this rule has no limit, but its requests spend the budgets of the one on line %d; give it a counter of its own", p.Rules[j].Line)
 	}
 	prog := program(rule.Matches)
 	canMatch := func(shape string) bool { return canMatchShape(prog, shape) }
@@ -50,6 +58,20 @@ func (p *Policy) ruleWarning(i int) string {
 		return "this rule matches no URL; patterns are searched in scheme://host/path?query, with the host in lower case"
 	}
 	return ""
+}
+
+var defaultPortPattern = regexp.MustCompile(`http(s\?)?://[^/]*:80/|https\??://[^/]*:443/`)
+
+// spentByExemption returns the index of a limited rule that shares its counts
+// with rule, if rule itself limits nothing. Otherwise it returns -1.
+func (p *Policy) spentByExemption(rule Rule) int {
+	none := Budget{Unlimited, Unlimited, Unlimited, Unlimited}
+	if rule.Budget != none {
+		return -1
+	}
+	return slices.IndexFunc(p.Rules, func(other Rule) bool {
+		return other.Budget != none && other.Counter == rule.Counter && other.TTL == rule.TTL
+	})
 }
 
 // A shape stands for a family of URLs. Each of its bytes stands for itself, but

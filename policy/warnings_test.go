@@ -22,6 +22,9 @@ func TestWarnings(t *testing.T) {
 		{`^https://\[fd00::1\]/v1`, "'fd00::1'", ""},
 		{`^https://api\.example\.com/`, "", perConnection},
 		{`^https://api\.example\.com/$`, "", perConnection},
+		{`^http://billing:80/pay`, "", "default port"},
+		{`^https://api\.example\.com:443/`, "api.example.com", "default port"},
+		{`^http://billing:(80|8080)/|^http://a:8080/|^http://b:443/`, "", ""},
 		{`^/api`, "", noURL},
 		{`^api\.example\.com`, "", noURL},
 		{`^http://API/`, "", noURL},
@@ -39,5 +42,17 @@ func TestWarnsOfARuleBehindACatchAll(t *testing.T) {
 	got := withPatterns(t, "/a", ".*", "/b").Warnings()
 	if len(got) != 1 || got[0].Line != 5 || !strings.Contains(got[0].Message, "line 4 matches first") {
 		t.Errorf("got %v", got)
+	}
+}
+
+func TestWarnsOfAnExemptionThatSpendsOtherBudgets(t *testing.T) {
+	for settings, want := range map[string]int{"ttl: 60": 1, "ttl: 60, counter: health": 0, "ttl: 1": 0} {
+		got := mustParse(t, "p.yaml", `cgroup: /a
+rules:
+  - {matches: /health, `+settings+`, budget: {local: unlimited, global: unlimited}}
+  - {matches: ".*", ttl: 60, budget: {local: 20, global: 50}}`).Warnings()
+		if len(got) != want || want == 1 && (got[0].Line != 3 || !strings.Contains(got[0].Message, "line 4; give it a counter")) {
+			t.Errorf("%s: got %v", settings, got)
+		}
 	}
 }
