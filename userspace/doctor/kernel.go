@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/loader"
-	"egress-guard/userspace/listeners"
 	"egress-guard/userspace/netns"
+	"egress-guard/userspace/sockets"
 )
 
 func checkRelease(Options) Finding {
@@ -93,10 +93,10 @@ func checkRouting(Options) Finding {
 }
 
 func checkDiagnostics(Options) Finding {
-	if _, err := listeners.TCP(); err != nil {
+	if _, err := sockets.TCP(sockets.Listening); err != nil {
 		return Finding{
 			Result: Warn,
-			Detail: fmt.Sprintf("cannot list sockets (%v), so status, trace and traces: received know less", err),
+			Detail: fmt.Sprintf("%v, so status, trace and traces: received know less", err),
 			Mend:   "load the module: modprobe tcp_diag",
 		}
 	}

@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"egress-guard/userspace/listeners"
 	"egress-guard/userspace/netns"
+	"egress-guard/userspace/sockets"
 )
 
 // listening holds the listening sockets of a network namespace, by inode.
@@ -26,12 +26,12 @@ func findListeners(ns *netns.Namespace) (*listening, error) {
 }
 
 func (l *listening) readTCP() error {
-	sockets, err := listeners.TCP()
+	listeners, err := sockets.TCP(sockets.Listening)
 	if err != nil {
 		// Not wrapped: a missing module gives ENOENT, like a process that ended.
-		return errors.New("list TCP listeners (is the tcp_diag module available?): " + err.Error())
+		return errors.New(err.Error() + "; is the tcp_diag module available?")
 	}
-	for _, socket := range sockets {
+	for _, socket := range listeners {
 		l.tcp[socket.Inode] = socket.Cgroup
 	}
 	return nil

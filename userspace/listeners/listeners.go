@@ -19,6 +19,7 @@ import (
 
 	"egress-guard/userspace/cgroups"
 	"egress-guard/userspace/netns"
+	"egress-guard/userspace/sockets"
 )
 
 const (
@@ -104,10 +105,10 @@ func survey(dir string) (site, error) {
 				s.addrs = append(s.addrs, prefix.Addr())
 			}
 		}
-		sockets, err := TCP()
-		for _, socket := range sockets {
+		listening, err := sockets.TCP(sockets.Listening)
+		for _, socket := range listening {
 			if slices.Contains(ids, socket.Cgroup) {
-				s.listeners = append(s.listeners, socket.Addr)
+				s.listeners = append(s.listeners, socket.Local)
 			}
 		}
 		return err
