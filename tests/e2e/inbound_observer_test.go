@@ -210,29 +210,48 @@ func TestInboundFallsBack(t *testing.T) {
 		w.visitor.Get(server.URL, id)
 		w.judges(id)
 	})
-	for reason, listen := range map[string]func(*tapped) net.Listener{
-		"outside its cgroup": func(w *tapped) net.Listener { return w.a.Host.Listen(80) },
-		"Unix socket": func(w *tapped) (listener net.Listener) {
-			rig.Check(w, w.a.Host.Do(func() (err error) {
-				listener, err = net.Listen("unix", "@function")
-				return err
-			}))
-			return listener
-		},
-	} {
-		t.Run(reason, func(t *testing.T) {
-			w := newTapped(t).watch()
-			listener := listen(w)
-			defer listener.Close()
-			file, err := listener.(interface{ File() (*os.File, error) }).File()
-			rig.Check(t, err)
-			defer file.Close()
-			activated := exec.Command("sleep", "600")
-			activated.ExtraFiles = []*os.File{file}
-			w.a.Spawn(activated)
-			w.fallsBack(reason)
-		})
-	}
+	t.Run("an inherited listener", func(t *testing.T) {
+		w := newTapped(t).watch()
+		w.inherit(w.a.Host.Listen(80))
+		w.fallsBack("outside its cgroup")
+	})
+	t.Run("a Unix socket that is opened after the first call", func(t *testing.T) {
+		w := newTapped(t).watch()
+		w.judges()
+		w.listenOnUnix()
+		rig.Eventually(t, "an unknown id passes", func() bool { return w.passes("/fn/a", rig.NewTrace()) })
+		w.fallsBack("only on a Unix socket")
+	})
+	t.Run("a Unix socket beside TCP, until an id comes over TCP", func(t *testing.T) {
+		w := newTapped(t).watch()
+		server := w.a.Serve(80, nil)
+		w.listenOnUnix()
+		w.visitor.Get(server.URL, rig.Untraced)
+		w.fallsBack("no trace id has come over TCP")
+		id := rig.NewTrace()
+		w.visitor.Get(server.URL, id)
+		w.judges(id)
+	})
+}
+
+// inherit starts a process in the function that holds the listener.
+func (w *tapped) inherit(listener net.Listener) {
+	defer listener.Close()
+	file, err := listener.(interface{ File() (*os.File, error) }).File()
+	rig.Check(w, err)
+	defer file.Close()
+	activated := exec.Command("sleep", "600")
+	activated.ExtraFiles = []*os.File{file}
+	w.a.Spawn(activated)
+}
+
+func (w *tapped) listenOnUnix() {
+	var listener net.Listener
+	rig.Check(w, w.a.Host.Do(func() (err error) {
+		listener, err = net.Listen("unix", "@function")
+		return err
+	}))
+	w.inherit(listener)
 }
 
 func TestInboundReadsTheHopBehindASidecar(t *testing.T) {

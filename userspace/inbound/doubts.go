@@ -22,6 +22,7 @@ const (
 	reasonTooManyIDs  reason = "too_many_ids"
 	reasonInherited   reason = "inherited_listener"
 	reasonUnix        reason = "unix_listener"
+	reasonUnixAndTCP  reason = "unix_and_tcp"
 )
 
 var explanations = map[reason]string{
@@ -36,6 +37,7 @@ var explanations = map[reason]string{
 	reasonTooManyIDs:  "it receives more trace ids than can be remembered",
 	reasonInherited:   "it listens on a socket that was made outside its cgroup",
 	reasonUnix:        "it listens only on a Unix socket",
+	reasonUnixAndTCP:  "it listens on a Unix socket, and no trace id has come over TCP",
 }
 
 // wholeFunction is the cgroup of a doubt that is not about one cgroup.
@@ -65,6 +67,10 @@ func (d doubts) raise(why doubt, until time.Time) {
 	if until.After(d.until[why]) {
 		d.until[why] = until
 	}
+}
+
+func (d doubts) dismiss(why reason) {
+	maps.DeleteFunc(d.until, func(held doubt, _ time.Time) bool { return held.Reason == why })
 }
 
 // about returns, in order, the reasons that hold for calls from a cgroup.

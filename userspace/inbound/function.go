@@ -31,8 +31,8 @@ type function struct {
 	untapped int       // cgroups of the function that the tap does not cover
 	excused  time.Time // when an unknown id last passed because of a doubt
 
-	surveyMu sync.Mutex // taken before mu
-	surveyed time.Time
+	surveyMu  sync.Mutex // taken before mu
+	surveyDue time.Time
 }
 
 func newFunction(name string, logger *slog.Logger) *function {

@@ -79,6 +79,8 @@ func (s *idSet) expire(now time.Time) {
 	})
 }
 
+func (s *idSet) empty() bool { return len(s.generations) == 0 }
+
 func (s *idSet) len() (n int) {
 	for _, g := range s.generations {
 		n += len(g.ids)

@@ -27,9 +27,6 @@ import (
 	"egress-guard/userspace/trace"
 )
 
-// surveyInterval is how long a look at a function's listeners is trusted.
-const surveyInterval = 30 * time.Second
-
 // Observer watches the functions that ask for it, and loads nothing before
 // one does. It is safe for concurrent use.
 type Observer struct {
@@ -96,10 +93,16 @@ func (o *Observer) Watch(function, cgroup string, received bool) {
 	}
 
 	o.mu.Lock()
-	defer o.mu.Unlock()
 	o.selected[cgroup] = s
 	if s.function != nil {
 		o.functions[function] = s.function
+	}
+	o.mu.Unlock()
+
+	if f := s.function; f != nil { // the last survey did not cover this cgroup
+		f.surveyMu.Lock()
+		f.surveyDue = time.Time{}
+		f.surveyMu.Unlock()
 	}
 }
 
@@ -147,6 +150,7 @@ func (o *Observer) survey(f *function, cgroup string) survey {
 		inner := o.selected[filepath.Join("/", strings.TrimPrefix(dir, o.dir("/")))]
 		return inner != nil && inner.function != f
 	})
+	id, _ := cgroupID(dir) // 0, the whole function, on failure
 	switch {
 	case err != nil:
 		f.logger.Error("cannot tell how requests reach the function", "cgroup", cgroup, "error", err)
@@ -154,8 +158,11 @@ func (o *Observer) survey(f *function, cgroup string) survey {
 	case result.inherited:
 		f.raise(doubt{reasonInherited, wholeFunction})
 	case result.unix && !result.tcp:
-		id, _ := cgroupID(dir) // 0, the whole function, on failure
 		f.raise(doubt{reasonUnix, id})
+	case result.unix:
+		f.mu.Lock()
+		f.ledger.noteUnixAndTCP(id, f.drain())
+		f.mu.Unlock()
 	}
 	return result
 }
@@ -206,26 +213,31 @@ func (o *Observer) Lookup(function, cgroup string, id trace.ID) bool {
 		id, _ := cgroupID(o.dir(cgroup)) // 0, the whole function, on failure
 		return id
 	}
-	return f.excuses(caller) || o.resurvey(f) && f.excuses(caller)
+	if f.excuses(caller) {
+		return true
+	}
+	o.resurvey(f)
+	return f.excuses(caller)
 }
 
-// resurvey looks at the function's listeners again unless it did so lately,
-// and reports whether what is known of them changed meanwhile. Processes come
-// and go unannounced, but that matters only when an id is about to be rejected.
-func (o *Observer) resurvey(f *function) bool {
-	asked := time.Now()
+// resurvey looks at the function's listeners again unless it did so lately.
+// Processes come and go unannounced, but that matters only when an id is about
+// to be rejected.
+func (o *Observer) resurvey(f *function) {
 	f.surveyMu.Lock()
 	defer f.surveyMu.Unlock()
-	if asked.Sub(f.surveyed) >= surveyInterval {
-		o.mu.RLock()
-		cgroups := o.cgroupsOf(f)
-		o.mu.RUnlock()
-		for _, cgroup := range cgroups {
-			o.survey(f, cgroup)
-		}
-		f.surveyed = time.Now()
+	began := time.Now()
+	if began.Before(f.surveyDue) {
+		return
 	}
-	return !f.surveyed.Before(asked)
+	o.mu.RLock()
+	cgroups := o.cgroupsOf(f)
+	o.mu.RUnlock()
+	listening := true
+	for _, cgroup := range cgroups {
+		listening = o.survey(f, cgroup).tcp && listening
+	}
+	f.surveyDue = began.Add(surveyLife(listening, time.Since(began)))
 }
 
 // Fallback says in words why a function is treated as under `traces: any`.

@@ -75,10 +75,22 @@ func (l *ledger) observe(segment loader.InboundSegment, now time.Time) {
 func (l *ledger) request(id trace.ID) {
 	l.requests++
 	if !id.IsZero() {
+		if l.ids.empty() {
+			l.doubts.dismiss(reasonUnixAndTCP)
+		}
 		l.ids.add(id, l.now)
 	}
 	if source := l.current.Source.Addr(); source.IsLoopback() || source == l.current.Destination.Addr() {
 		l.doubts.relayed[l.current.Cgroup] = l.now.Add(Retention)
+	}
+}
+
+// noteUnixAndTCP is for a cgroup with both kinds of listener. Either may be the
+// one for requests, with the other for metrics or control. Only ids that come
+// over TCP show that we are looking at the right one.
+func (l *ledger) noteUnixAndTCP(cgroup uint64, now time.Time) {
+	if l.ids.empty() {
+		l.doubts.raise(doubt{reasonUnixAndTCP, cgroup}, now.Add(Retention))
 	}
 }
 

@@ -193,6 +193,28 @@ func TestOnlyACgroupBehindASidecarIsSparedItsDoubts(t *testing.T) {
 	check(t, l, []int{1, 2}, reasonTLS)
 }
 
+func TestAUnixListenerIsADoubtUntilAnIDComesOverTCP(t *testing.T) {
+	l := testLedger()
+	l.noteUnixAndTCP(appCgroup, epoch)
+	p := newPeer(1, l).open().send("GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n")
+	check(t, l, nil, reasonUnixAndTCP)
+	p.send(head(1))
+	check(t, l, []int{1})
+	l.noteUnixAndTCP(appCgroup, epoch)
+	check(t, l, []int{1})
+
+	successor := testLedger()
+	successor.noteUnixAndTCP(appCgroup, epoch)
+	successor.restore(l.snapshot(epoch), true, epoch)
+	check(t, successor, []int{1})
+}
+
+func TestAFunctionThatDoesNotListenYetIsSoonSurveyedAgain(t *testing.T) {
+	if starting, serving := surveyLife(false, time.Millisecond), surveyLife(true, time.Millisecond); starting != 100*time.Millisecond || serving != 30*time.Second {
+		t.Errorf("a survey lasts %v without a listener, and %v with one", starting, serving)
+	}
+}
+
 func TestMemoryIsBounded(t *testing.T) {
 	l := testLedger()
 	upload := newPeer(0, l).open().send(head(1, "Content-Length: 10"))

@@ -144,6 +144,9 @@ func (l *ledger) restore(saved ledgerSnapshot, seamless bool, now time.Time) {
 	for _, d := range saved.Doubts {
 		l.doubts.raise(doubt{known(d.Reason), d.Cgroup}, d.Until)
 	}
+	if !l.ids.empty() {
+		l.doubts.dismiss(reasonUnixAndTCP)
+	}
 	for cgroup, until := range saved.Relayed {
 		if until.After(l.doubts.relayed[cgroup]) {
 			l.doubts.relayed[cgroup] = until

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,17 @@ type survey struct {
 	// A TCP listener's network namespace has accepted a connection. The kernel
 	// keeps no such count for the listener itself.
 	served bool
+}
+
+// surveyLife returns how long a survey is trusted. A function that does not
+// listen on TCP may be starting up, and about to listen where we cannot see. It
+// is surveyed as often as a hundredth of the time allows.
+func surveyLife(listening bool, took time.Duration) time.Duration {
+	const longest = 30 * time.Second
+	if listening {
+		return longest
+	}
+	return min(100*took, longest)
 }
 
 // takeSurvey looks at a cgroup and its descendants, but for those that skip names.
