@@ -12,10 +12,11 @@ import (
 
 func newCACommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "ca",
-		Short: "Manage the certificate authority for inspected HTTPS",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Use:     "ca",
+		Short:   "Manage the certificate authority for inspected HTTPS",
+		Example: "  egress-guard ca init --ca-dir /etc/egress-guard/ca --host api.example.com",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(newCAInitCommand())
 	return cmd
