@@ -40,8 +40,8 @@ func handleTraces(mux *http.ServeMux, chains *chain.Recorder) {
 		} else if report, ok := chains.Report(id); ok {
 			reply(w, report)
 		} else {
-			http.Error(w, fmt.Sprintf("this agent has no record of trace %s: it keeps those that have used half their budget, "+
-				"until it restarts; ask on the node that logged the refusal, or see 'egress-guard top'", id), http.StatusNotFound)
+			http.Error(w, fmt.Sprintf("this agent has no record of trace %s: it keeps those that have used half their budget "+
+				"or whose refusal it logged, until it restarts; ask on the node that logged the refusal, or see 'egress-guard top'", id), http.StatusNotFound)
 		}
 	})
 }

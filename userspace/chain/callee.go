@@ -62,7 +62,15 @@ func named(s step, sources []*Source) string {
 	label, _, _ := strings.Cut(host, ".")
 	segments := strings.Split(urlPath, "/")
 
-	places := []string{label, segments[0]}
+	// Half the world's URLs begin with api.vendor.example or /api, whatever a
+	// function here is called.
+	if label == "api" && label != host && !strings.Contains(host+".", ".svc.") {
+		label = ""
+	}
+	places := []string{label}
+	if segments[0] != "api" {
+		places = append(places, segments[0])
+	}
 	if slices.Contains([]string{"function", "functions", "async-function", "fn"}, segments[0]) {
 		places = append(slices.Clone(segments[1:min(3, len(segments))]), label)
 	}

@@ -90,6 +90,12 @@ func TestSummaries(t *testing.T) {
 			append([]string{"a http://b/", "b http://a/"}, repeat(20, "a http://mail/#")...),
 			"fan-out: a → {mail, b}, 21 calls", true,
 		},
+		"a function named api that calls a vendor's": {
+			repeat(20, "api https://api.pay.example/api/#"), "fan-out: api → api.pay.example, 20 times", true,
+		},
+		"a function named api that calls itself": {
+			repeat(20, "shop/api http://api.shop.svc/", "shop/api http://api/"), "cycle: shop/api → shop/api, 20 times", true,
+		},
 		"a fan-out to many paths": {repeat(100, "a http://store/item/#"), "fan-out: a → store, 100 times", true},
 		"a fan-out to many hosts": {repeat(10, "a http://h#/"), "fan-out: a → {h0, h1, h2, 7 more}, 10 calls", true},
 		"a line":                  {[]string{"a http://b/", "b http://c/", "c http://d/"}, "line: a → b → c → d", true},

@@ -293,3 +293,14 @@ func BenchmarkDecide(b *testing.B) {
 		c.Decide(anyURL, trace.ID{1})
 	}
 }
+
+func TestALoggedChainClaimsNoMoreThanIsKnown(t *testing.T) {
+	w := newWorld(t, 100)
+	c := w.caller("a", "local: 3, global: 0", "traces: received")
+	forwarded(c, 1, trace.ID{2})
+	equal(t, "lines for a made-up id", w.lines("made_up"), 1)
+	equal(t, "chains for a made-up id", w.lines("shape"), 0)
+
+	forwarded(c, 4, trace.ID{1})
+	equal(t, "chains that say that they are inferred", w.lines("inferred"), 1)
+}

@@ -30,8 +30,14 @@ func (c *Caller) logRefusal(f *function, rule *policy.Rule, url []byte, d Decisi
 	if !d.Trace.IsZero() {
 		attrs = append(attrs, "trace_id", d.Trace.String())
 	}
-	if report, ok := c.guard.chains.Report(d.Trace); ok {
+	// A trace that made one call from each function did not spend the budget of
+	// a whole function, and its chain would only point away from what did.
+	perTrace := d.Budget == Local || d.Budget == Lifetime
+	if report, ok := c.guard.chains.Report(d.Trace); ok && (perTrace || report.Shape != chain.Line) {
 		attrs = append(attrs, "chain", report.Summary, "shape", report.Shape)
+		if report.Inferred {
+			attrs = append(attrs, "inferred", true)
+		}
 	}
 	if d.MadeUp {
 		attrs = append(attrs, "made_up", true)

@@ -27,6 +27,9 @@ func Trace(w io.Writer, r *chain.Report, now time.Time) error {
 		}
 		p.row(label, fmt.Sprintf("at %s → %s, by the %s budget of %d, %s ago",
 			stop.Function, stop.URL, stop.Budget, stop.Limit, span(now.Sub(stop.Time))))
+		if stop.Budget == "global" || stop.Budget == "total" {
+			p.row("Note:", "the function's other calls count against that budget too; see docs/loops.md")
+		}
 		resets = stop.RetryAt
 	}
 	switch {

@@ -123,3 +123,13 @@ func TestFunctionsTextStaysText(t *testing.T) {
 		t.Errorf("JSON gave back %q, %v", back, err)
 	}
 }
+
+func TestTraceSaysWhenTheBudgetWasNotItsOwn(t *testing.T) {
+	for budget, want := range map[string]bool{"local": false, "lifetime": false, "global": true, "total": true} {
+		var out strings.Builder
+		err := Trace(&out, &chain.Report{Stop: &chain.Stop{Budget: budget}}, time.Time{})
+		if err != nil || strings.Contains(out.String(), "other calls") != want {
+			t.Errorf("%s: %v\n%s", budget, err, &out)
+		}
+	}
+}
