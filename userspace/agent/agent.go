@@ -9,6 +9,7 @@ package agent
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -172,9 +173,11 @@ func (a *agent) start(ctx context.Context, previous *predecessor) error {
 
 // build makes all parts, and changes no traffic.
 func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
-	roots, err := ca.UpstreamRoots(a.UpstreamCA)
-	if err != nil {
-		return err
+	var roots *x509.CertPool // parsing the system's is a quarter of the start, and only inspection needs them
+	if a.CADir != "" || a.UpstreamCA != "" {
+		if roots, err = ca.UpstreamRoots(a.UpstreamCA); err != nil {
+			return err
+		}
 	}
 	if err := a.state.Mount(a.BPFFS); err != nil {
 		return err
