@@ -94,9 +94,9 @@ func TestANamespaceIsLetGoWhenItsLastFunctionEnds(t *testing.T) {
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/*", twoEach))
 	node.Start()
-	first := node.Container("/fn/first")
-	second, pause := first.Sibling("/fn/second"), first.Sibling("/pause")
+	pause := node.Container("/pause")
 	before := pause.Host.State()
+	first, second := pause.Sibling("/fn/first"), pause.Sibling("/fn/second")
 	wantGuarded(t, first, api.URL)
 	session := second.Open(api.Addr)
 
