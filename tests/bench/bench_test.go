@@ -20,7 +20,7 @@ import (
 
 var (
 	rowsFlag    = flag.String("rows", "all", "comma-separated rows to run")
-	roundsFlag  = flag.Int("rounds", 7, "how often to measure each contender of each row")
+	roundsFlag  = flag.Int("rounds", 5, "how often to measure each contender of each row")
 	secondsFlag = flag.Int("seconds", 1, "length of one measurement")
 	cpusFlag    = flag.String("cpus", "", "CPUs of proxy,load,origin (default: the first three; with two, load and origin share)")
 )
