@@ -7,17 +7,28 @@ type Asked uint8
 
 // The kinds of request.
 const (
-	AskedPlain   Asked = iota
-	AskedHead          // the response has no body
-	AskedUpgrade       // 101 ends HTTP/1
-	AskedConnect       // 2xx ends HTTP/1
+	AskedPlain       Asked = iota
+	AskedHead              // the response has no body
+	AskedUpgrade           // 101 ends HTTP/1
+	AskedHeadUpgrade       // both of the above
+	AskedConnect           // 2xx ends HTTP/1
 )
+
+// Head reports whether the response has no body, whatever its fields say.
+func (a Asked) Head() bool { return a == AskedHead || a == AskedHeadUpgrade }
+
+// MaySwitch reports whether the response may end HTTP/1.
+func (a Asked) MaySwitch() bool {
+	return a == AskedUpgrade || a == AskedHeadUpgrade || a == AskedConnect
+}
 
 // Asked returns the kind of r.
 func (r *Request) Asked() Asked {
 	switch {
 	case string(r.Method) == "CONNECT":
 		return AskedConnect
+	case string(r.Method) == "HEAD" && r.Upgrade:
+		return AskedHeadUpgrade
 	case string(r.Method) == "HEAD":
 		return AskedHead
 	case r.Upgrade:
@@ -156,7 +167,7 @@ func (r *Response) endHead(asked Asked) Progress {
 		return Switched
 	case r.status/100 == 1:
 		*r = Response{}
-	case asked == AskedHead, r.status == 204, r.status == 304:
+	case asked.Head(), r.status == 204, r.status == 304:
 		return Ended
 	case f.chunked:
 		r.Body = Body{state: chunkStart}

@@ -68,3 +68,17 @@ func TestHTTP2Drains(t *testing.T) {
 	io.Copy(io.Discard, w.server)
 	w.wantServed()
 }
+
+// curl --head --http2 and Java's client both offer the upgrade with a HEAD request.
+func TestHEADCanUpgradeToHTTP2(t *testing.T) {
+	const offer = "HEAD / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+	f := newFixture(t)
+	w := f.connect()
+	w.ask(offer)
+	w.tell("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n")
+	w.ask(offer)
+	w.tell("HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\n\r\n")
+	w.ask(http2.ClientPreface + emptySettings + "\x00\x00\x03\x01\x05\x00\x00\x00\x03\x82\x86\x84") // GET / on stream 3
+	w.tell(emptySettings)
+	f.wantCharged(3, 0)
+}

@@ -50,7 +50,7 @@ func (s *session) refuse(req *http1.Request, d guard.Decision) {
 	s.reply = reply{
 		status:   statusRefused,
 		decision: d,
-		noBody:   req.Asked() == http1.AskedHead,
+		noBody:   req.Asked().Head(),
 		http10:   req.HTTP10,
 		// After each of these, there is no telling where the next request begins, for us or
 		// for the server.

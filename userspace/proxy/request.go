@@ -61,7 +61,7 @@ func (s *session) request(data []byte) (int, error) {
 			s.offer.tunnel = string(req.Target)
 		}
 		// Only the answer tells whether the bytes after an offer are requests.
-		s.barrier = s.queue.push(asked) || asked == http1.AskedUpgrade || asked == http1.AskedConnect
+		s.barrier = s.queue.push(asked) || asked.MaySwitch()
 	}
 	return s.forward(data, req.Len)
 }

@@ -20,7 +20,7 @@ func (s *session) respond(data []byte) (int, error) {
 		return s.unasked(data)
 	}
 	n, progress, err := s.response.Scan(data, asked)
-	if err != nil || progress == http1.Switched && asked != http1.AskedUpgrade && asked != http1.AskedConnect {
+	if err != nil || progress == http1.Switched && !asked.MaySwitch() {
 		// The client may make sense of it. Its requests are charged as before.
 		s.unframed.Store(true)
 		for ; ok; asked, ok = s.queue.oldest() {
