@@ -24,29 +24,28 @@ type flood struct {
 	api              *rig.Server
 	agent            *rig.Agent
 	noisy, neighbour *rig.Function
-	memory           int
 }
 
-func newFlood(t *testing.T, start func(*rig.Node) *rig.Agent) *flood {
+// smallRoom is as much memory as a small node can spare for a flood.
+const smallRoom = 64 << 20
+
+// newFlood starts an agent whose memory is capped at room bytes more than it began with.
+func newFlood(t *testing.T, room int, start func(*rig.Node) *rig.Agent) *flood {
 	f := &flood{Node: rig.NewNode(t), t: t}
 	f.api = f.Remote().Serve(80, nil)
 	f.Policy("all.yaml", rig.Policy("", "/fn/*", twoEach))
 	f.noisy, f.neighbour = f.Function("/fn/noisy"), f.Function("/fn/neighbour")
 	f.agent = start(f.Node)
 	wantGuarded(t, f.noisy, f.api.URL)
-	f.memory = f.agent.PeakMemory()
+	f.agent.CapMemory(room)
 	return f
 }
 
-// wantContained checks that the neighbour is served and counted as ever, and
-// that the flood has not cost the agent more memory than a small node can spare.
+// wantContained checks that the neighbour is served and counted as ever.
 func (f *flood) wantContained() {
 	f.t.Helper()
 	for range 5 {
 		wantGuarded(f.t, f.neighbour, f.api.URL)
-	}
-	if grown := f.agent.PeakMemory() - f.memory; grown > 64<<20 {
-		f.t.Errorf("the agent grew by %d MiB", grown>>20)
 	}
 }
 
@@ -83,7 +82,7 @@ func closeEach[T io.Closer](all []T) {
 func TestAFloodOfConnections(t *testing.T) {
 	t.Parallel()
 	limit := rig.Scale(500, 40)
-	f := newFlood(t, func(node *rig.Node) *rig.Agent { return node.Start("--max-connections", strconv.Itoa(limit)) })
+	f := newFlood(t, smallRoom, func(node *rig.Node) *rig.Agent { return node.Start("--max-connections", strconv.Itoa(limit)) })
 
 	open := f.openConnections(3 * limit)
 
@@ -101,7 +100,7 @@ func TestAFloodOfConnections(t *testing.T) {
 func TestDescriptorsRunOut(t *testing.T) {
 	t.Parallel()
 	const descriptors = 400
-	f := newFlood(t, func(node *rig.Node) *rig.Agent {
+	f := newFlood(t, smallRoom, func(node *rig.Node) *rig.Agent {
 		agent := node.LaunchCommand(rig.WithDescriptors(node.Command("run"), descriptors))
 		agent.AwaitReady()
 		return agent
@@ -121,7 +120,7 @@ func TestDescriptorsRunOut(t *testing.T) {
 func TestAFloodOfSYNsToASilentHost(t *testing.T) {
 	t.Parallel()
 	const limit = 1024
-	f := newFlood(t, func(node *rig.Node) *rig.Agent { return node.Start() })
+	f := newFlood(t, smallRoom, func(node *rig.Node) *rig.Agent { return node.Start() })
 	idle := f.agent.Descriptors()
 
 	var sockets []*os.File
@@ -148,7 +147,7 @@ func TestAFloodOfNewTraces(t *testing.T) {
 	t.Parallel()
 	const maxTraces = 1000
 	requests := rig.Scale(50_000, 3_000)
-	f := newFlood(t, func(node *rig.Node) *rig.Agent { return node.Start("--max-traces", strconv.Itoa(maxTraces)) })
+	f := newFlood(t, smallRoom, func(node *rig.Node) *rig.Agent { return node.Start("--max-traces", strconv.Itoa(maxTraces)) })
 	spent := rig.NewTrace()
 	rig.Equal(t, "admitted", f.neighbour.Admitted(3, f.api.URL, spent), 2)
 

@@ -14,8 +14,8 @@ import (
 // allowance is what one function may have the agent hold for it.
 const allowance = 64 << 20
 
-func newPlainFlood(t *testing.T) *flood {
-	return newFlood(t, func(node *rig.Node) *rig.Agent { return node.Start() })
+func newPlainFlood(t *testing.T, room int) *flood {
+	return newFlood(t, room, func(node *rig.Node) *rig.Agent { return node.Start() })
 }
 
 func (f *flood) bufferLimitHits() int {
@@ -24,7 +24,8 @@ func (f *flood) bufferLimitHits() int {
 
 func TestHeadsThatNeverEnd(t *testing.T) {
 	t.Parallel()
-	f := newPlainFlood(t)
+	// The collector lets the heap grow to twice what is held.
+	f := newPlainFlood(t, smallRoom+2*allowance)
 	served := f.api.Requests()
 	head := "GET / HTTP/1.1\r\nHost: api\r\nX: " + strings.Repeat("x", 60<<10)
 	count := rig.Scale(3*allowance, allowance+allowance/8) / len(head)
@@ -54,8 +55,6 @@ func TestHeadsThatNeverEnd(t *testing.T) {
 	}
 	rig.Equal(t, "requests upstream", f.api.Requests(), served)
 
-	// The collector lets the heap grow to twice what is held.
-	f.memory += 2 * allowance
 	f.wantContained()
 	neighbour := newWireEnd(t, f.neighbour.Dial(f.api.Addr))
 	neighbour.send(head + "\r\n\r\n")
@@ -66,7 +65,7 @@ func TestHeadsThatNeverEnd(t *testing.T) {
 
 func TestHeadsThatTrickleAreChargedWhenWhole(t *testing.T) {
 	t.Parallel()
-	f := newPlainFlood(t)
+	f := newPlainFlood(t, smallRoom)
 	served := f.api.Requests()
 	open := f.openConnections(rig.Scale(200, 10))
 	head := fmt.Sprintf("GET / HTTP/1.1\r\nHost: api\r\ntraceparent: %s\r\n\r\n", rig.NewTrace().Parent())
@@ -104,7 +103,7 @@ func pour(conn net.Conn, text string) {
 func TestAFunctionThatNeverReads(t *testing.T) {
 	t.Parallel()
 	const maxStalled = allowance / (64 << 10)
-	f := newPlainFlood(t)
+	f := newPlainFlood(t, smallRoom)
 	block := strings.Repeat("\x00", 32<<10)
 	source := f.Remote().ServeTCP(81, func(conn *net.TCPConn) {
 		conn.SetWriteBuffer(len(block))
@@ -129,7 +128,7 @@ func TestAFunctionThatNeverReads(t *testing.T) {
 
 func TestEndlessPipelining(t *testing.T) {
 	t.Parallel()
-	f := newPlainFlood(t)
+	f := newPlainFlood(t, smallRoom)
 	served := f.api.Requests()
 	requests := strings.Repeat(plainGet, 1000)
 	open := f.openConnections(rig.Scale(8, 2))

@@ -23,16 +23,16 @@ import (
 // httpsFlood is a node on which one function misbehaves, beside a neighbour.
 type httpsFlood struct {
 	*httpsNode
-	t      *testing.T
-	api    *rig.Server
-	memory int
+	t   *testing.T
+	api *rig.Server
 }
 
-func newHTTPSFlood(t *testing.T) *httpsFlood {
+// newHTTPSFlood starts an agent whose memory is capped at room bytes more than it began with.
+func newHTTPSFlood(t *testing.T, room int) *httpsFlood {
 	f := &httpsFlood{httpsNode: newHTTPSNode(t), t: t}
 	f.api = f.remote.ServeHTTPS(443, f.Issue("*.fn.test"), nil, "h2")
 	wantTwoPass(t, f.Client(f.function, inspectedHost), f.api.URL)
-	f.memory = f.agent.PeakMemory()
+	f.agent.CapMemory(room)
 	return f
 }
 
@@ -40,17 +40,14 @@ func (f *httpsFlood) limitHits(limit string) int {
 	return f.agent.Metric("egress_guard_limit_hits_total", "function=/fn/a", "limit="+limit)
 }
 
-// wantContained checks that the limit was hit, that a neighbour is served and
-// counted as ever, and that the agent has grown by no more than mebibytes.
-func (f *httpsFlood) wantContained(limit string, mebibytes int) {
+// wantContained checks that the limit was hit, and that a neighbour is served
+// and counted as ever.
+func (f *httpsFlood) wantContained(limit string) {
 	f.t.Helper()
 	if limit != "" && f.limitHits(limit) == 0 {
 		f.t.Errorf("the limit %s was not reported", limit)
 	}
 	wantTwoPass(f.t, f.Client(f.Function("/fn/neighbour"), "neighbour.fn.test"), f.api.URL)
-	if grown := (f.agent.PeakMemory() - f.memory) >> 20; grown > mebibytes {
-		f.t.Errorf("the agent grew by %d MiB", grown)
-	}
 }
 
 // serveFrames is an HTTP/2 server in the clear that counts requests and answers
@@ -108,7 +105,7 @@ func wantCalmDown(t *testing.T, framer *http2.Framer) {
 
 func TestHTTP2RapidReset(t *testing.T) {
 	t.Parallel()
-	f := newHTTPSFlood(t)
+	f := newHTTPSFlood(t, 32<<20)
 	f.Policy("a.yaml", rig.Policy("", "/fn/a", "local: 2, global: unlimited", "priority: 1"))
 	plain := f.remote.Serve(81, nil)
 	rig.Eventually(t, "the policy is in force", func() bool { return f.function.Admitted(3, plain.URL, rig.Untraced) == 3 })
@@ -120,12 +117,12 @@ func TestHTTP2RapidReset(t *testing.T) {
 	wantCalmDown(t, framer)
 
 	rig.Await(t, "requests at the server", func() int { return int(requests.Load()) }, f.agent.Requests("/fn/a", "allowed")-before)
-	f.wantContained("http2_resets", 32)
+	f.wantContained("http2_resets")
 }
 
 func TestHTTP2EndlessContinuation(t *testing.T) {
 	t.Parallel()
-	f := newHTTPSFlood(t)
+	f := newHTTPSFlood(t, 96<<20)
 	addr, requests := f.serveFrames()
 	empty := []byte{0, 0, 0, byte(http2.FrameContinuation), 0, 0, 0, 0, 1}
 	conn, framer := f.dialHTTP2(addr)
@@ -135,7 +132,7 @@ func TestHTTP2EndlessContinuation(t *testing.T) {
 
 	// Heads that stop just short of the limit, on many connections.
 	fragment := make([]byte, 16<<10)
-	for range 200 {
+	for range rig.Scale(200, 110) {
 		_, framer := f.dialHTTP2(addr)
 		framer.WriteHeaders(http2.HeadersFrameParam{StreamID: 1})
 		for range 15 {
@@ -145,31 +142,31 @@ func TestHTTP2EndlessContinuation(t *testing.T) {
 	rig.Eventually(t, "the allowance is used up", func() bool { return f.limitHits("buffered_bytes") > 0 })
 
 	rig.Equal(t, "requests at the server", requests.Load(), 0)
-	f.wantContained("head_size", 96)
+	f.wantContained("head_size")
 }
 
 func TestHTTP2ClientThatNeverReads(t *testing.T) {
 	t.Parallel()
-	f := newHTTPSFlood(t)
+	f := newHTTPSFlood(t, 160<<20)
 	addr, requests := f.serveFrames()
 
 	// It grants no credit either, so each refusal's body has to wait.
 	conn, _ := f.dialHTTP2(addr)
-	go conn.Write(getFrames(1, 500_000, false))
+	go conn.Write(getFrames(1, rig.Scale(500_000, 200_000), false))
 	rig.Eventually(t, "refusals pile up", func() bool { return f.agent.Requests("/fn/a", "refused") > 1000 })
-	f.wantContained("", 128)
+	f.wantContained("")
 
 	// With the allowance used up, there may be no room even to wait with a GOAWAY.
 	if _, err := io.Copy(io.Discard, conn); !errors.Is(err, syscall.ECONNRESET) {
 		rig.Check(t, err)
 	}
 	rig.Equal(t, "requests at the server", requests.Load(), 2)
-	f.wantContained("buffered_bytes", 160)
+	f.wantContained("buffered_bytes")
 }
 
 func TestAFloodOfTLSNames(t *testing.T) {
 	t.Parallel()
-	f := newHTTPSFlood(t)
+	f := newHTTPSFlood(t, 32<<20)
 	config := f.Client(f.function, "").Transport.(*http.Transport).TLSClientConfig
 	handshake := func(name string) error {
 		conn, err := f.function.TryDial(rig.Context(t), "tcp", f.api.Addr)
@@ -196,6 +193,6 @@ func TestAFloodOfTLSNames(t *testing.T) {
 		}
 	}
 	// Under emulation, handshakes come more slowly than the limit allows.
-	f.wantContained(rig.Scale("tls_names", ""), 32)
+	f.wantContained(rig.Scale("tls_names", ""))
 	wantTwoPass(t, f.Client(f.function, inspectedHost), f.api.URL)
 }

@@ -13,6 +13,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+	"golang.org/x/sys/unix"
 )
 
 // MetricsAddr is where an agent serves its metrics, inside its node.
@@ -194,8 +195,27 @@ func (p *Process) Threads() int { p.t.Helper(); return p.status("Threads") }
 // Memory returns the resident size of the process, in bytes.
 func (p *Process) Memory() int { p.t.Helper(); return p.status("VmRSS") << 10 }
 
-// PeakMemory returns the largest that Memory has been.
-func (p *Process) PeakMemory() int { p.t.Helper(); return p.status("VmHWM") << 10 }
+// CapMemory lets the agent grow by room bytes from now on. The test fails if its
+// resident size was ever larger, and the kernel refuses it memory a little past
+// that, which ends it. Unlike a cgroup's limit this needs no memory controller,
+// and leaves out the kernel's socket buffers.
+func (a *Agent) CapMemory(room int) {
+	a.t.Helper()
+	// The kernel counts what is mapped, and Go maps ahead of what it touches.
+	const untouched = 32 << 20
+	mapped := uint64(a.status("VmData")<<10 + room + untouched)
+	Check(a.t, unix.Prlimit(a.PID, unix.RLIMIT_DATA, &unix.Rlimit{Cur: mapped, Max: mapped}, nil))
+	peak := a.status("VmHWM") << 10
+	a.t.Cleanup(func() {
+		if !a.Running() {
+			a.t.Errorf("the agent did not survive with %d MiB to grow by", room>>20)
+		} else if grown := a.status("VmHWM")<<10 - peak; grown > room {
+			a.t.Errorf("the agent grew by %d MiB, and may by %d", grown>>20, room>>20)
+		} else {
+			a.t.Logf("the agent grew by %d MiB of %d", grown>>20, room>>20)
+		}
+	})
+}
 
 func (p *Process) status(field string) (value int) {
 	p.t.Helper()
