@@ -27,14 +27,14 @@ property() { systemctl show --value --property "$1" egress-guard; }
 # how many got each status. 000 is a failure to connect.
 calls() {
 	echo "$1" >/run/calls
-	systemctl start checkout
+	systemctl reload checkout
 	uniq -c /run/statuses | xargs
 }
 
 cat >/run/vm/units/checkout.service <<'END'
 [Service]
-Type=oneshot
-ExecStart=-/bin/sh -c 'exec curl -s -o /dev/null -w "%%{http_code}\\n" \
+ExecStart=/bin/sleep infinity
+ExecReload=-/bin/sh -c 'exec curl -s -o /dev/null -w "%%{http_code}\\n" \
   -H traceparent:00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01 \
   "http://127.0.0.1:8080/?[1-$$(cat /run/calls)]" >/run/statuses'
 END
@@ -53,6 +53,7 @@ printf '[Service]\nStandardOutput=append:/run/agent.log\nRestartSec=1h\n' >>"$un
 systemctl daemon-reload
 
 systemctl start egress-guard
+systemctl start checkout
 expect "the policy is in force once the unit has started" "$(calls 25)" "20 200 5 429"
 
 first=$(property MainPID)
