@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -28,7 +29,7 @@ type Agent interface {
 
 // ServeMetrics serves /metrics, /healthz and /readyz until the server is closed.
 // ready returns nil while the policies are really in force.
-func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func() error) *http.Server {
+func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func() error) *Server {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
@@ -43,7 +44,7 @@ func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func
 }
 
 // ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent, chains *chain.Recorder) *http.Server {
+func ServeCommands(listener net.Listener, agent Agent, chains *chain.Recorder) *Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
 	handleTraces(mux, chains)
@@ -55,14 +56,55 @@ func reply(w http.ResponseWriter, value any) {
 	_ = json.NewEncoder(w).Encode(value) // the client has left
 }
 
-func serve(listener net.Listener, handler http.Handler) *http.Server {
-	server := &http.Server{
+// closeTimeout bounds the wait for requests when a server closes.
+const closeTimeout = time.Second
+
+// A Server serves one of the two surfaces.
+type Server struct {
+	http     http.Server
+	listener net.Listener
+	// busy counts the accept loop and the open connections.
+	busy sync.WaitGroup
+}
+
+func serve(listener net.Listener, handler http.Handler) *Server {
+	s := &Server{listener: listener}
+	s.http = http.Server{
 		Handler:        handler,
 		ReadTimeout:    10 * time.Second,
 		WriteTimeout:   time.Minute,
 		IdleTimeout:    2 * time.Minute,
 		MaxHeaderBytes: 16 << 10,
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			switch state {
+			case http.StateNew:
+				s.busy.Add(1)
+			case http.StateClosed:
+				s.busy.Done()
+			}
+		},
 	}
-	go server.Serve(listener) //nolint:errcheck // it retries what can pass, and otherwise ends when closed
-	return server
+	s.busy.Go(func() { _ = s.http.Serve(listener) }) // it retries what can pass, and otherwise ends when closed
+	return s
+}
+
+// Close stops accepting, and answers the connections that it has accepted.
+// http.Server.Shutdown would drop one whose request it has yet to read, and so
+// fail a probe during an upgrade. Closing a nil or closed Server does nothing.
+func (s *Server) Close() {
+	if s == nil {
+		return
+	}
+	_ = s.listener.Close()
+	s.http.SetKeepAlivesEnabled(false)
+	done := make(chan struct{})
+	go func() {
+		s.busy.Wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-time.After(closeTimeout):
+		_ = s.http.Close()
+	}
 }

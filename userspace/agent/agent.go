@@ -13,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"runtime/debug"
 	"slices"
@@ -60,7 +59,7 @@ type agent struct {
 	steerer   *steer.Steerer
 
 	metrics    endpoint
-	commands   *http.Server
+	commands   *admin.Server
 	succession *succession
 	alone      chan struct{} // closed once no earlier agent drains
 
@@ -342,7 +341,7 @@ func (a *agent) denies() bool {
 func (a *agent) onClose(undo func()) { a.undo = append(a.undo, undo) }
 
 func (a *agent) close() {
-	shutDown(a.commands)
+	a.commands.Close()
 	for _, undo := range slices.Backward(a.undo) {
 		undo()
 	}

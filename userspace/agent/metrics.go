@@ -1,11 +1,8 @@
 package agent
 
 import (
-	"context"
 	"fmt"
 	"net"
-	"net/http"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -36,7 +33,7 @@ type endpoint struct {
 	listener  *net.TCPListener
 	inherited bool
 	registry  *prometheus.Registry
-	server    *http.Server
+	server    *admin.Server
 }
 
 // listenForMetrics takes the predecessor's listener if that is the one wanted,
@@ -75,18 +72,9 @@ func (a *agent) serveMetrics() {
 }
 
 func (e *endpoint) close() {
-	shutDown(e.server)
+	e.server.Close()
 	if e.listener != nil {
 		_ = e.listener.Close()
-	}
-}
-
-// shutDown lets the requests that are being answered finish.
-func shutDown(server *http.Server) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	if server != nil && server.Shutdown(ctx) != nil {
-		_ = server.Close()
 	}
 }
 

@@ -111,7 +111,7 @@ func (s *succession) offer(conn *net.UnixConn) bool {
 	s.successor = conn
 	_ = a.lock.Close()
 	a.stopping.Store(true)
-	shutDown(a.commands)
+	a.commands.Close()
 	if tookMetrics {
 		a.metrics.close()
 	}
