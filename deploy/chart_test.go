@@ -96,6 +96,10 @@ func TestPoliciesSurviveTheChart(t *testing.T) {
 			t.Errorf("%s has %+v", file, rule)
 		}
 	}
+	long, err := policy.Parse("long.yaml", []byte(configMap.Data["long.yaml"]))
+	if err != nil || !strings.HasSuffix(long.Rules[0].Matches, "/[^ ]+/[^ ?]+$") {
+		t.Errorf("a folded pattern has changed (%v):\n%s", err, configMap.Data["long.yaml"])
+	}
 
 	rendered = render(t, "--set", "existingConfigMap=mine")
 	if strings.Contains(rendered, "kind: ConfigMap") || !strings.Contains(rendered, `name: "mine"`) {
@@ -103,15 +107,32 @@ func TestPoliciesSurviveTheChart(t *testing.T) {
 	}
 }
 
+func TestPodMonitorLabelsOverrideTheCharts(t *testing.T) {
+	var monitor struct {
+		Metadata struct{ Labels map[string]string }
+	}
+	rendered := render(t, "--set", `podMonitor.enabled=true,podMonitor.labels.app\.kubernetes\.io/instance=prometheus`,
+		"--show-only", "templates/podmonitor.yaml")
+	if err := yaml.Unmarshal([]byte(rendered), &monitor); err != nil {
+		t.Fatal(err)
+	}
+	expectAll(t, fmt.Sprint(monitor.Metadata.Labels), "instance:prometheus", "name:egress-guard")
+}
+
 func TestMistakesAreRefused(t *testing.T) {
 	for values, want := range map[string]string{
-		"maxTrace=5":                       "maxTrace",
-		"maxTraces=0":                      "maxTraces",
-		"store.url=valkey:6379":            "url",
-		"store.url=redis://:secret@valkey": "put it in store.secret",
-		"store.secret=valkey":              "store.url is not",
-		"policies.a=x,existingConfigMap=b": "not both",
-		`policies.a=x,policies.a\.yaml=y`:  "rename one",
+		"maxTrace=5":                           "maxTrace",
+		"maxTraces=0":                          "maxTraces",
+		"store.url=valkey:6379":                "url",
+		"store.url=redis://:secret@valkey":     "put it in store.secret",
+		"store.url=redis://:a/b@valkey":        "put it in store.secret",
+		"store.url=redis://v?password=a":       "put it in store.secret",
+		"resources.limit.memory=1Gi":           "'limit'",
+		"podMonitor.interval=often":            "interval",
+		`podLabels.app\.kubernetes\.io/name=a`: "remove it",
+		"store.secret=valkey":                  "store.url is not",
+		"policies.a=x,existingConfigMap=b":     "not both",
+		`policies.a=x,policies.a\.yaml=y`:      "rename one",
 	} {
 		out, err := exec.Command("helm", "template", "helm", "--set", values).CombinedOutput()
 		if err == nil || !strings.Contains(string(out), want) {

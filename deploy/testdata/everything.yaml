@@ -7,6 +7,10 @@ policies:
   text.yml: |
     pods: {namespace: shop}
     rules: [{matches: '\.example/{{x}}', ttl: 60, budget: {local: 20, global: 10000000}}]
+  # Helm folds this pattern over two lines.
+  long:
+    pods: {namespace: other}
+    rules: [{matches: '^http://api\.example/(orders|customers|invoices|shipments|returns|refunds)/[^ ]+/[^ ?]+$', ttl: 60, budget: {local: 1, global: 1}}]
 imagePullSecrets: [{name: registry}]
 tls: {caSecret: guard-ca, upstreamCAConfigMap: private-roots}
 store: {url: "rediss://valkey:6379", secret: valkey, caKey: ca.crt, prefix: "staging:"}

@@ -1,7 +1,12 @@
 {{- $name := include "egress-guard.name" . }}
 {{- $store := .Values.store }}
-{{- if regexMatch "^rediss?://[^/@]*:[^/@]*@" $store.url }}
+{{- if regexMatch "^rediss?://.*:.*@|[?&]password=" $store.url }}
 {{- fail "store.url holds a password, which every reader of pods would see: put it in store.secret" }}
+{{- end }}
+{{- range $label, $_ := include "egress-guard.labels" . | fromYaml }}
+{{- if hasKey ($.Values.podLabels | default dict) $label }}
+{{- fail (printf "podLabels sets %s, by which the DaemonSet finds its pods: remove it" $label) }}
+{{- end }}
 {{- end }}
 {{- if and $store.secret (not $store.url) }}
 {{- fail "store.secret is set, but store.url is not" }}

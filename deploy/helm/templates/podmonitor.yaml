@@ -2,10 +2,8 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "egress-guard.metadata" . | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- $metadata := include "egress-guard.metadata" . | fromYaml }}
+  {{- mergeOverwrite $metadata (dict "labels" .Values.podMonitor.labels) | toYaml | nindent 2 }}
 spec:
   selector:
     matchLabels:
