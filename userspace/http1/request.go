@@ -168,8 +168,10 @@ func (p *RequestParser) requestLine(buf []byte, line span) (simple bool, err err
 	p.target = trimSpan(buf, span{line.from, version.from})
 	word := version.of(buf)
 
+	// Some servers take a version with no target before it.
+	bareVersion := hasHTTPPrefix(word) && len(word) == len("HTTP/1.1")
 	switch {
-	case p.target.from == p.target.to:
+	case p.target.from == p.target.to && !bareVersion:
 		if string(p.method.of(buf)) != "GET" || !looksLikeTarget(word) {
 			return false, ErrNotHTTP
 		}

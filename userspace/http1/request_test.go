@@ -67,6 +67,8 @@ var wholeRequests = []string{
 	"GET /\x01\xff HTTP/7.3\r\n\r\n",
 	"GET /simple\r\n",
 	"CONNECT h:443 HTTP/1.1\r\n\r\n",
+	"CONNECT  HTTP/0.0\n\n",
+	"GET HTTP/1.1\r\n\r\n",
 	"GET http://h/ HTTP/1.1\r\nX: a\r\n\tContent-Length: 5\r\n \r\n\r\n",
 	post + "Host: h\r\nHost: h\r\ncontent-LENGTH:03 \r\nContent-Length: 3\r\n\r\nabc",
 	chunked + "A \t;x=\"y\"\r\n0123456789\r\n000\r\nSum: 1\r\n\r\n",
