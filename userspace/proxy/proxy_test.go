@@ -92,6 +92,10 @@ func TestPeerThatNeverReads(t *testing.T) {
 			go flood(w.server, "1\r\nx\r\n")
 		}},
 		"with no room to wait long": {longStallCost - 1, func(w *wire) { go flood(w.client, "\x00") }},
+		"with no room for large socket buffers": {longStallCost, func(w *wire) {
+			_ = w.accepted.SetReadBuffer(kernelShare * longStallCost) // the kernel doubles it
+			go flood(w.client, "\x00")
+		}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -12,9 +14,11 @@ const (
 	// how long the bytes from an end that has failed wait for the other to take them.
 	stallTime = time.Second
 
-	// longStallCost is taken from the function's allowance for a long stall, so
-	// as to bound how many full socket buffers one function can leave lying.
+	// A long stall takes longStallCost from the function's allowance, or one part
+	// in kernelShare of what lies in its socket buffers if that is more. Those are
+	// the agent's memory too, and a fast transfer grows them to megabytes.
 	longStallCost = 64 << 10
+	kernelShare   = 4
 )
 
 var errStalled = errors.New("too many of the function's connections are not being read")
@@ -49,13 +53,23 @@ func (s *socket) checkStall() {
 	s.stall.mu.Lock()
 	hopeless := false
 	if s.stall.active.Load() {
-		hopeless = s.peer.failed() || s.reserveForStall(longStallCost) != nil
+		hopeless = s.peer.failed() || s.reserveForStall(s.longStallCost()) != nil
 		s.stall.timer.Reset(stallTime)
 	}
 	s.stall.mu.Unlock()
 	if hopeless {
 		s.conn.abort()
 	}
+}
+
+func (s *socket) longStallCost() int {
+	return max(longStallCost, (s.peer.queued(unix.SIOCINQ)+s.queued(unix.SIOCOUTQ))/kernelShare)
+}
+
+// queued returns the bytes in one of the kernel's queues, or 0 for a closed socket.
+func (s *socket) queued(queue uint) (bytes int) {
+	_ = s.raw.Control(func(fd uintptr) { bytes, _ = unix.IoctlGetInt(int(fd), queue) })
+	return bytes
 }
 
 // reserveForStall brings what the stall has reserved up to total.
