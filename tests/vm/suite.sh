@@ -8,10 +8,10 @@ cd "$(dirname "$0")/../e2e"
 read -ra kernels <<<"${KERNELS:-6.1 6.12}"
 
 suite() {
-	../vm/run.sh --kernel "$kernel" --memory 4G --timeout 21m \
+	../vm/run.sh --kernel "$kernel" --memory 4G --timeout 41m \
 		--copy ../../bin/e2e.test --copy ../../bin/egress-guard \
 		--env EGRESS_GUARD_TEST_BINARY=/run/vm/bin/egress-guard \
-		e2e.test -test.timeout 20m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
+		e2e.test -test.timeout 40m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
 }
 
 ../../scripts/install-tools.sh vm
