@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -133,12 +134,24 @@ func TestQUICIsRefusedAndOtherUDPPasses(t *testing.T) {
 			t.Errorf("a datagram to port 443 of %s was sent without an error", ip)
 		}
 		for f, port := range map[*rig.Function]int{a: 8125, skipping: 443, other: 443} {
-			rig.Check(t, send(f, rig.Addr(ip, port), "fine"))
-			got := make([]byte, 4)
-			rig.Check(t, servers[port].SetDeadline(time.Now().Add(rig.Patience)))
-			_, err := servers[port].Read(got)
-			rig.Check(t, err)
-			rig.Equal(t, "datagram", string(got), "fine")
+			// A new link may lose datagrams while it looks for its neighbours.
+			text := fmt.Sprintf("%p to %s", f, ip)
+			rig.Eventually(t, "a datagram arrives", func() bool {
+				rig.Check(t, send(f, rig.Addr(ip, port), text))
+				rig.Check(t, servers[port].SetDeadline(time.Now().Add(time.Second)))
+				for got := make([]byte, 100); ; {
+					n, err := servers[port].Read(got)
+					if err != nil {
+						return false
+					}
+					if string(got[:n]) == text {
+						return true
+					}
+					if string(got[:n]) == "quic" {
+						t.Error("the refused datagram arrived")
+					}
+				}
+			})
 		}
 	}
 	rig.Equal(t, "refusals counted", agent.Metric("egress_guard_kernel_decisions_total", "function=a", "decision=quic_refused"), 2)
