@@ -9,8 +9,9 @@ const (
 	// batch is the most entries that are removed under one hold of the lock.
 	batch = 256
 	// pause is the rest between batches. It is a sleep, since runtime.Gosched
-	// would not let a busy scheduler poll the network.
-	pause = 20 * time.Microsecond
+	// would not let a busy scheduler poll the network; and no shorter, since a
+	// timer that is due before the scheduler runs has the same effect.
+	pause = 500 * time.Microsecond
 	// crowdedInterval is the time between sweeps of a crowded table. There a new
 	// trace may have to wait for all that has expired to be removed, which after
 	// a whole interval could take seconds.
