@@ -2,6 +2,7 @@ package loader
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -66,7 +67,9 @@ func installNotrack(mark uint32, replace bool) error {
 		conn.FlushChain(chain)
 		conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: slices.Concat(marked, c.match, []expr.Any{&expr.Notrack{}})})
 	}
-	if err := conn.Flush(); err != nil {
+	if err := conn.Flush(); errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("add nftables table inet %s (does another program own a table of that name?): %w", NFTable, err)
+	} else if err != nil {
 		return fmt.Errorf("add nftables table inet %s (the kernel needs nf_tables and nft_ct): %w", NFTable, err)
 	}
 	return nil
