@@ -244,13 +244,13 @@ func (a *agent) announce(previous *predecessor) {
 	a.scanned.Store(new([]steer.Function))
 	a.succession, a.alone = newSuccession(a), make(chan struct{})
 	a.register()
-	a.announced.Store(true)
 
 	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
 		a.fail(err)
 	} else {
 		a.commands = admin.ServeCommands(commands, a, a.guard.Chains())
 	}
+	a.announced.Store(true) // whoever sees the agent ready may ask for its status
 	if a.metrics.inherited {
 		a.serveMetrics()
 	}
