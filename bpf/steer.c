@@ -13,19 +13,16 @@
 #include <linux/errno.h>
 #include <linux/if_ether.h>
 #include <linux/in.h>
-#include <linux/ip.h>
-#include <linux/ipv6.h>
 #include <linux/pkt_cls.h>
 
+#include "classify.h"
+#include "packet.h"
 #include "steer.h"
-
-#include <bpf/bpf_endian.h>
 
 #define AF_INET 2
 #define SOCK_STREAM 1
 #define LOOPBACK_IFINDEX 1
 #define QUIC_PORT 443
-#define MAX_CGROUP_DEPTH 32
 
 // The verdicts of cgroup programs.
 #define REFUSE 0
@@ -37,88 +34,6 @@ volatile const __u32 steer_mark;
 volatile const __u64 lookup_netns;
 // The answer of find_own_cgroup.
 __u64 own_cgroup;
-
-struct packet {
-	struct tuple tuple;
-	__u32 transport_offset;
-	__u8 protocol, tos;
-};
-
-// Where a cgroup stands in the agent's policies.
-struct standing {
-	const struct selection *selection;
-	__u32 level; // of the cgroup that decided
-	bool unclassified;
-};
-
-static __always_inline struct address mapped(__be32 ipv4)
-{
-	return (struct address){{0, 0, bpf_htonl(0xffff), ipv4}};
-}
-
-static __always_inline bool is_mapped(struct address a)
-{
-	return !a.words[0] && !a.words[1] && a.words[2] == bpf_htonl(0xffff);
-}
-
-// Context fields can only be read a word at a time.
-#define ADDRESS(field) ((struct address){{(field)[0], (field)[1], (field)[2], (field)[3]}})
-
-static __always_inline bool is_ipv4(const struct __sk_buff *skb)
-{
-	return skb->protocol == bpf_htons(ETH_P_IP);
-}
-
-static __always_inline bool parse(struct __sk_buff *skb, __u32 offset, struct packet *p)
-{
-	__be16 ports[2];
-
-	if (is_ipv4(skb)) {
-		struct iphdr ip;
-		if (bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)) || ip.frag_off & bpf_htons(0x1fff))
-			return false;
-		p->tuple.src = mapped(ip.saddr);
-		p->tuple.dst = mapped(ip.daddr);
-		p->transport_offset = offset + ip.ihl * 4;
-		p->protocol = ip.protocol;
-		p->tos = ip.tos;
-	} else if (skb->protocol == bpf_htons(ETH_P_IPV6)) {
-		struct ipv6hdr ip;
-		if (bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)))
-			return false;
-		p->tuple.src = ADDRESS(ip.saddr.s6_addr32);
-		p->tuple.dst = ADDRESS(ip.daddr.s6_addr32);
-		p->transport_offset = offset + sizeof(ip);
-		p->protocol = ip.nexthdr;
-		p->tos = ip.priority << 4 | ip.flow_lbl[0] >> 4;
-	} else {
-		return false;
-	}
-	if (bpf_skb_load_bytes(skb, p->transport_offset, ports, sizeof(ports)))
-		return false;
-	p->tuple.sport = bpf_ntohs(ports[0]);
-	p->tuple.dport = bpf_ntohs(ports[1]);
-	return true;
-}
-
-// Finds the socket that would receive this tuple here. The caller releases it.
-static __always_inline struct bpf_sock *receiver(struct __sk_buff *skb, const struct tuple *t)
-{
-	struct bpf_sock_tuple key = {};
-
-	if (is_ipv4(skb)) {
-		key.ipv4.saddr = t->src.words[3];
-		key.ipv4.daddr = t->dst.words[3];
-		key.ipv4.sport = bpf_htons(t->sport);
-		key.ipv4.dport = bpf_htons(t->dport);
-		return bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv4), BPF_F_CURRENT_NETNS, 0);
-	}
-	__builtin_memcpy(key.ipv6.saddr, &t->src, sizeof(t->src));
-	__builtin_memcpy(key.ipv6.daddr, &t->dst, sizeof(t->dst));
-	key.ipv6.sport = bpf_htons(t->sport);
-	key.ipv6.dport = bpf_htons(t->dport);
-	return bpf_skc_lookup_tcp(skb, &key, sizeof(key.ipv6), BPF_F_CURRENT_NETNS, 0);
-}
 
 static __always_inline bool agent_alive(void)
 {
@@ -140,69 +55,6 @@ static __always_inline void tally(const struct selection *selection, enum tally_
 	count = bpf_map_lookup_elem(&tallies, &key);
 	if (count)
 		__sync_fetch_and_add(count, 1);
-}
-
-// Walks down to the cgroup of the packet's socket or, without a packet, of the
-// running task. Returns false if that is surely no function's.
-static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct standing *s)
-{
-	const struct cgroup_entry *entry = NULL;
-	bool newborn = false;
-	__u64 id;
-
-	for (__u32 level = 0; level < MAX_CGROUP_DEPTH; level++) {
-		id = has_skb ? bpf_skb_ancestor_cgroup_id(skb, level) : bpf_get_current_ancestor_cgroup_id(level);
-		if (!id)
-			break;
-		const struct cgroup_entry *next = bpf_map_lookup_elem(&cgroups, &id);
-		if (!next) {
-			barrier_var(entry); // or clang ORs the two pointers, which the verifier refuses
-			if (!entry)
-				continue; // still above --cgroup-root
-			newborn = true;
-			break;
-		}
-		entry = next;
-		s->level = level;
-		if (!(entry->own.flags & SELECTION_OPEN))
-			break;
-	}
-	if (!entry)
-		return false;
-
-	s->selection = newborn ? &entry->newborn : &entry->own;
-	s->unclassified = newborn || entry->own.flags & SELECTION_WAITING;
-	if (!s->selection->function && !s->unclassified)
-		return false;
-	id = has_skb ? bpf_skb_cgroup_id(skb) : bpf_get_current_cgroup_id();
-	return !bpf_map_lookup_elem(&agents, &id);
-}
-
-static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)
-{
-	bool ipv4 = is_mapped(value);
-	struct destination key = {8 * (sizeof(key) - sizeof(key.prefix_bits)), selection->filter, list, ipv4, value};
-
-	return bpf_map_lookup_elem(&destinations, &key);
-}
-
-// Applies the policy's skip and only.
-static __always_inline bool guarded(const struct selection *s, struct address dst, __u16 dport)
-{
-	struct address port = {{bpf_htonl(dport)}};
-
-	if (!s->function || listed(s, LIST_SKIP_PORTS, port) || listed(s, LIST_SKIP_CIDRS, dst))
-		return false;
-	if (s->flags & SELECTION_ONLY_PORTS && !listed(s, LIST_ONLY_PORTS, port))
-		return false;
-	return !(s->flags & SELECTION_ONLY_CIDRS) || listed(s, LIST_ONLY_CIDRS, dst);
-}
-
-static __always_inline bool steerable(__u64 netns, struct address dst)
-{
-	const enum outage *outage = bpf_map_lookup_elem(&unguardable, &netns);
-
-	return !outage || (*outage == OUTAGE_IPV6 && is_mapped(dst));
 }
 
 static __always_inline int on_connect(struct bpf_sock_addr *ctx, struct address dst)

@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// Tells steer.c whose a socket is, and whether its destination is guarded.
+
+#pragma once
+
+#include <stdbool.h>
+
+#include "packet.h"
+#include "steer.h"
+
+#include <bpf/bpf_endian.h>
+
+#define MAX_CGROUP_DEPTH 32
+
+// Where a cgroup stands in the agent's policies.
+struct standing {
+	const struct selection *selection;
+	__u32 level; // of the cgroup that decided
+	bool unclassified;
+};
+
+// Walks down to the cgroup of the packet's socket or, without a packet, of the
+// running task. Returns false if that is surely no function's.
+static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct standing *s)
+{
+	const struct cgroup_entry *entry = NULL;
+	bool newborn = false;
+	__u64 id;
+
+	for (__u32 level = 0; level < MAX_CGROUP_DEPTH; level++) {
+		id = has_skb ? bpf_skb_ancestor_cgroup_id(skb, level) : bpf_get_current_ancestor_cgroup_id(level);
+		if (!id)
+			break;
+		const struct cgroup_entry *next = bpf_map_lookup_elem(&cgroups, &id);
+		if (!next) {
+			barrier_var(entry); // or clang ORs the two pointers, which the verifier refuses
+			if (!entry)
+				continue; // still above --cgroup-root
+			newborn = true;
+			break;
+		}
+		entry = next;
+		s->level = level;
+		if (!(entry->own.flags & SELECTION_OPEN))
+			break;
+	}
+	if (!entry)
+		return false;
+
+	s->selection = newborn ? &entry->newborn : &entry->own;
+	s->unclassified = newborn || entry->own.flags & SELECTION_WAITING;
+	if (!s->selection->function && !s->unclassified)
+		return false;
+	id = has_skb ? bpf_skb_cgroup_id(skb) : bpf_get_current_cgroup_id();
+	return !bpf_map_lookup_elem(&agents, &id);
+}
+
+static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)
+{
+	bool ipv4 = is_mapped(value);
+	struct destination key = {8 * (sizeof(key) - sizeof(key.prefix_bits)), selection->filter, list, ipv4, value};
+
+	return bpf_map_lookup_elem(&destinations, &key);
+}
+
+// Applies the policy's skip and only.
+static __always_inline bool guarded(const struct selection *s, struct address dst, __u16 dport)
+{
+	struct address port = {{bpf_htonl(dport)}};
+
+	if (!s->function || listed(s, LIST_SKIP_PORTS, port) || listed(s, LIST_SKIP_CIDRS, dst))
+		return false;
+	if (s->flags & SELECTION_ONLY_PORTS && !listed(s, LIST_ONLY_PORTS, port))
+		return false;
+	return !(s->flags & SELECTION_ONLY_CIDRS) || listed(s, LIST_ONLY_CIDRS, dst);
+}
+
+static __always_inline bool steerable(__u64 netns, struct address dst)
+{
+	const enum outage *outage = bpf_map_lookup_elem(&unguardable, &netns);
+
+	return !outage || (*outage == OUTAGE_IPV6 && is_mapped(dst));
+}
