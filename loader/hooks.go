@@ -12,7 +12,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 
-	"egress-guard/userspace/netns"
+	"egress-guard/userspace/linux/netns"
 )
 
 var errNoIPv6 = errors.New("IPv6 is in use, but disabled on lo; set net.ipv6.conf.lo.disable_ipv6=0")

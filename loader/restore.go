@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"strconv"
 
-	"egress-guard/userspace/netns"
+	"egress-guard/userspace/linux/netns"
 )
 
 // record says that a namespace was changed, and holds what cannot be told from

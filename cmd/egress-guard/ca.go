@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"egress-guard/userspace/ca"
+	"egress-guard/userspace/proxy/ca"
 )
 
 func newCACommand() *cobra.Command {

@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/ca"
-	"egress-guard/userspace/view"
+	"egress-guard/userspace/cli/view"
+	"egress-guard/userspace/proxy/ca"
 )
 
 func newCheckCommand() *cobra.Command {

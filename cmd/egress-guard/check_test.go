@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"egress-guard/userspace/ca"
+	"egress-guard/userspace/proxy/ca"
 )
 
 // wantCommand runs a command line, and looks for each of wants in its output and

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"egress-guard/userspace/demo"
+	"egress-guard/userspace/cli/demo"
 )
 
 func newDemoCommand() *cobra.Command {

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/loader"
-	"egress-guard/userspace/doctor"
-	"egress-guard/userspace/view"
+	"egress-guard/userspace/cli/doctor"
+	"egress-guard/userspace/cli/view"
 )
 
 func newDoctorCommand() *cobra.Command {

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/cgroups"
+	"egress-guard/userspace/linux/cgroups"
 )
 
 func newExecCommand() *cobra.Command {

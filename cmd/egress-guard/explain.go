@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/view"
+	"egress-guard/userspace/cli/view"
 )
 
 func newExplainCommand() *cobra.Command {

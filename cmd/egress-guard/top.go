@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/view"
+	"egress-guard/userspace/cli/view"
 )
 
 func newTopCommand() *cobra.Command {

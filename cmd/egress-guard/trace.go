@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/trace"
-	"egress-guard/userspace/view"
+	"egress-guard/userspace/cli/view"
+	"egress-guard/userspace/wire/trace"
 )
 
 func newTraceCommand() *cobra.Command {

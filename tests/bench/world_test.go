@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"egress-guard/tests/rig"
-	"egress-guard/userspace/ca"
+	"egress-guard/userspace/proxy/ca"
 )
 
 // The contenders.

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // attachment is the part of "status --json" that says whether a function is guarded.

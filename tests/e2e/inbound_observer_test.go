@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
-	"egress-guard/userspace/inbound"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/gate/arrivals"
+	"egress-guard/userspace/wire/trace"
 )
 
 // These tests run the observer of `traces: received` on the real kernel with no
@@ -27,7 +27,7 @@ import (
 // tapped is the function "a" in /fn/a, and an observer.
 type tapped struct {
 	*testing.T
-	*inbound.Observer
+	*arrivals.Observer
 	node       *rig.Node
 	a, visitor *rig.Function
 }
@@ -35,7 +35,7 @@ type tapped struct {
 func newTapped(t *testing.T) *tapped {
 	t.Parallel()
 	node := rig.NewNode(t)
-	observer := inbound.New(string(node.Cgroup), slog.New(slog.NewTextHandler(t.Output(), nil)))
+	observer := arrivals.New(string(node.Cgroup), slog.New(slog.NewTextHandler(t.Output(), nil)))
 	t.Cleanup(observer.Close)
 	return &tapped{t, observer, node, node.Container("/fn/a"), node.Function("/visitor")}
 }
@@ -305,7 +305,7 @@ func TestInboundFloodBlindsOnlyItsTarget(t *testing.T) {
 	go func() {
 		defer conn.Close()
 		out := bufio.NewWriterSize(conn, 64<<10)
-		for n := range inbound.MaxIDs + 1 {
+		for n := range arrivals.MaxIDs + 1 {
 			fmt.Fprintf(out, "GET / HTTP/1.1\r\ntraceparent: 00-%032x-00f067aa0ba902b7-01\r\n\r\n", n+1)
 		}
 		_ = out.Flush()

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // The two ends of a link that is added while the agent runs.

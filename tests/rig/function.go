@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // Function is a process in a cgroup of a node. The sockets that it makes are

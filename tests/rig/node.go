@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // Node is a machine that can run an agent: a host with a cgroup root, a state

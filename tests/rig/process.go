@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // Process is a program that a test started. It is killed when the test ends.

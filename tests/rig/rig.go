@@ -34,7 +34,7 @@ import (
 	"testing"
 	"time"
 
-	"egress-guard/userspace/sandbox"
+	"egress-guard/userspace/cli/sandbox"
 )
 
 // Slow reports that the tests run under emulation.

@@ -16,7 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"egress-guard/userspace/chain"
+	"egress-guard/userspace/decide/callgraph"
 )
 
 // Socket is the name of the socket in the state directory.
@@ -44,7 +44,7 @@ func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func
 }
 
 // ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent, chains *chain.Recorder) *Server {
+func ServeCommands(listener net.Listener, agent Agent, chains *callgraph.Recorder) *Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
 	handleTraces(mux, chains)

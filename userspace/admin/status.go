@@ -5,9 +5,9 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/policy"
-	"egress-guard/userspace/guard"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/gate"
 	"egress-guard/userspace/limiter/store"
-	"egress-guard/userspace/steer"
 )
 
 // Status is the agent as it stands. Its JSON is what 'status --json' prints.
@@ -48,14 +48,14 @@ type Function struct {
 	TracesFallback string `json:"tracesFallback,omitempty"`
 
 	// Selects has the policy's paths and globs, and Cgroups what they matched.
-	Selects    []string          `json:"selects,omitempty"`
-	Cgroups    []string          `json:"cgroups"`
-	Pods       []string          `json:"pods,omitempty"`
-	Namespaces []steer.Namespace `json:"namespaces"`
+	Selects    []string         `json:"selects,omitempty"`
+	Cgroups    []string         `json:"cgroups"`
+	Pods       []string         `json:"pods,omitempty"`
+	Namespaces []gate.Namespace `json:"namespaces"`
 
 	OpenConnections int `json:"openConnections"`
 	// UnguardedConnections are open, and older than the policy or the agent.
-	UnguardedConnections int                 `json:"unguardedConnections"`
-	Kernel               loader.Tally        `json:"kernel"`
-	Stats                guard.FunctionStats `json:"stats"`
+	UnguardedConnections int                  `json:"unguardedConnections"`
+	Kernel               loader.Tally         `json:"kernel"`
+	Stats                decide.FunctionStats `json:"stats"`
 }

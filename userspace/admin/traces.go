@@ -6,8 +6,8 @@ import (
 	"net/http"
 	"time"
 
-	"egress-guard/userspace/chain"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/decide/callgraph"
+	"egress-guard/userspace/wire/trace"
 )
 
 // The hottest traces are the busiest hotTraces of those active within hotFor.
@@ -17,19 +17,19 @@ const (
 )
 
 // Trace returns what the agent remembers of a trace.
-func (c Client) Trace(ctx context.Context, id trace.ID) (*chain.Report, error) {
-	var report chain.Report
+func (c Client) Trace(ctx context.Context, id trace.ID) (*callgraph.Report, error) {
+	var report callgraph.Report
 	return &report, c.get(ctx, "/traces/"+id.String(), &report)
 }
 
 // Hottest returns the recent traces with the most requests, of those that were
 // refused or nearly spent.
-func (c Client) Hottest(ctx context.Context) (reports []chain.Report, err error) {
+func (c Client) Hottest(ctx context.Context) (reports []callgraph.Report, err error) {
 	err = c.get(ctx, "/traces", &reports)
 	return reports, err
 }
 
-func handleTraces(mux *http.ServeMux, chains *chain.Recorder) {
+func handleTraces(mux *http.ServeMux, chains *callgraph.Recorder) {
 	mux.HandleFunc("GET /traces", func(w http.ResponseWriter, _ *http.Request) {
 		reply(w, chains.Hottest(hotTraces, time.Now().Add(-hotFor)))
 	})

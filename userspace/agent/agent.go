@@ -22,17 +22,17 @@ import (
 	"egress-guard/loader"
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/ca"
-	"egress-guard/userspace/cgroups"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/inbound"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/decide/listeners"
+	"egress-guard/userspace/functions"
+	"egress-guard/userspace/functions/kube"
+	"egress-guard/userspace/gate"
+	"egress-guard/userspace/gate/arrivals"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
-	"egress-guard/userspace/listeners"
-	"egress-guard/userspace/pods"
+	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/proxy"
-	"egress-guard/userspace/roster"
-	"egress-guard/userspace/steer"
+	"egress-guard/userspace/proxy/ca"
 )
 
 type agent struct {
@@ -51,12 +51,12 @@ type agent struct {
 	datapath  *loader.Datapath
 	table     *limiter.Table
 	store     *store.Store // nil without --store
-	inbound   *inbound.Observer
-	pods      *pods.Pods // nil without --node-name
-	guard     *guard.Guard
-	roster    *roster.Roster
+	inbound   *arrivals.Observer
+	pods      *kube.Pods // nil without --node-name
+	guard     *decide.Guard
+	roster    *functions.Roster
 	proxy     *proxy.Proxy
-	steerer   *steer.Steerer
+	steerer   *gate.Steerer
 
 	metrics    endpoint
 	commands   *admin.Server
@@ -64,7 +64,7 @@ type agent struct {
 	alone      chan struct{} // closed once no earlier agent drains
 
 	announced, stopping atomic.Bool
-	scanned             atomic.Pointer[[]steer.Function]
+	scanned             atomic.Pointer[[]gate.Function]
 }
 
 var (
@@ -188,9 +188,9 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.onClose(a.datapath.Close)
 
 	a.table = limiter.NewTable(a.MaxTraces)
-	a.inbound = inbound.New(a.CgroupRoot, a.Logger)
+	a.inbound = arrivals.New(a.CgroupRoot, a.Logger)
 	a.onClose(a.inbound.Close)
-	deciding := guard.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
+	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
 	if a.Store.URL != "" {
 		a.Store.Logger = a.Logger
 		if a.store, err = store.Open(a.table, a.Store); err != nil {
@@ -199,7 +199,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		a.onClose(a.store.Close)
 		deciding.Limiter = a.store
 	}
-	selecting := roster.Options{Root: a.CgroupRoot, Kernel: a.datapath, Logger: a.Logger, OnSelect: a.observeInbound}
+	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Logger: a.Logger, OnSelect: a.observeInbound}
 	podsChanged, err := a.watchPods(ctx, set)
 	if err != nil {
 		return err
@@ -208,16 +208,16 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		deciding.OnRefusal, selecting.SelectPod = a.pods.Refused, a.pods.Select
 	}
 
-	a.guard = guard.New(deciding)
+	a.guard = decide.New(deciding)
 	selecting.Guard = a.guard
-	if a.roster, err = roster.New(selecting, set); err != nil {
+	if a.roster, err = functions.New(selecting, set); err != nil {
 		return err
 	}
 	a.onClose(func() { _ = a.roster.Close() })
 	go a.followPods(podsChanged)
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
-	a.steerer, err = steer.New(steer.Options{
+	a.steerer, err = gate.New(gate.Options{
 		Datapath: a.datapath, State: a.state, Roster: a.roster, Serve: a.proxy.Serve, Logger: a.Logger,
 		MaxConnections: a.MaxConnections, KeepAlive: a.KeepAlive,
 	})
@@ -241,7 +241,7 @@ func (a *agent) observeInbound(cgroup string, s policy.Selection) {
 func (a *agent) announce(previous *predecessor) {
 	a.steerer.Own(true)
 	a.savePolicies()
-	a.scanned.Store(new([]steer.Function))
+	a.scanned.Store(new([]gate.Function))
 	a.succession, a.alone = newSuccession(a), make(chan struct{})
 	a.register()
 

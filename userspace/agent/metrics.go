@@ -8,8 +8,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/netns"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/linux/netns"
 )
 
 var (
@@ -113,8 +113,8 @@ func (a *collector) Collect(metrics chan<- prometheus.Metric) {
 		troubled[f.Name] = min(len(f.Problems), 1)
 	}
 	for _, f := range a.roster.Functions() {
-		gauge(unguardedDesc, troubled[f.Name], guard.Label(f.Name))
-		gauge(openDesc, a.steerer.OpenConnections(f.Name), guard.Label(f.Name))
+		gauge(unguardedDesc, troubled[f.Name], decide.Label(f.Name))
+		gauge(openDesc, a.steerer.OpenConnections(f.Name), decide.Label(f.Name))
 	}
 
 	tallies, err := a.datapath.Tallies(a.roster.Names())
@@ -126,7 +126,7 @@ func (a *collector) Collect(metrics chan<- prometheus.Metric) {
 			"direct": tally.Direct, "denied": tally.Denied, "unguardable": tally.Unguardable,
 			"quic_refused": tally.QUICRefused, "ring_full": tally.RingFull,
 		} {
-			metrics <- prometheus.MustNewConstMetric(kernelDesc, prometheus.CounterValue, float64(count), guard.Label(function), decision)
+			metrics <- prometheus.MustNewConstMetric(kernelDesc, prometheus.CounterValue, float64(count), decide.Label(function), decision)
 		}
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/pods"
+	"egress-guard/userspace/functions/kube"
 )
 
 // syncPatience is how long a start waits for the API server before it goes on
@@ -19,7 +19,7 @@ func (a *agent) watchPods(ctx context.Context, set *policy.Set) (<-chan struct{}
 	}
 	changed := make(chan struct{}, 1)
 	var err error
-	a.pods, err = pods.Start(a.work, pods.Options{
+	a.pods, err = kube.Start(a.work, kube.Options{
 		NodeName: a.NodeName, Kubeconfig: a.Kubeconfig, DaemonSet: a.DaemonSet,
 		CgroupRoot: a.CgroupRoot, StateDir: a.StateDir, Logger: a.Logger,
 		Changed: func() {

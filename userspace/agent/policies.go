@@ -10,7 +10,7 @@ import (
 	"slices"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/ca"
+	"egress-guard/userspace/proxy/ca"
 )
 
 // loadPolicies reads the policies for the start. A broken file stops it, unless

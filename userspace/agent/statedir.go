@@ -13,7 +13,7 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/pods"
+	"egress-guard/userspace/functions/kube"
 )
 
 // The agent's files in the state directory. The lock is on the directory itself.
@@ -72,7 +72,7 @@ func clearState(dir string, deny bool) error {
 	errs := []error{loader.State(dir).Clear(deny)}
 	files := []string{admin.Socket, takeoverSocket}
 	if !deny {
-		files, errs = append(files, policiesFile), append(errs, pods.RemoveSaved(dir))
+		files, errs = append(files, policiesFile), append(errs, kube.RemoveSaved(dir))
 	}
 	for _, name := range files {
 		if err := os.Remove(filepath.Join(dir, name)); !errors.Is(err, fs.ErrNotExist) {

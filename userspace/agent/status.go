@@ -8,8 +8,8 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/steer"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/gate"
 )
 
 // ready returns nil while the policies are really in force.
@@ -56,7 +56,7 @@ func (a *agent) Status() admin.Status {
 	warn(err)
 	tallies, err := a.datapath.Tallies(a.roster.Names())
 	warn(err)
-	stats := map[string]guard.FunctionStats{}
+	stats := map[string]decide.FunctionStats{}
 	for _, s := range a.guard.Stats() {
 		stats[s.Function] = s
 	}
@@ -70,11 +70,11 @@ func (a *agent) Status() admin.Status {
 	return status
 }
 
-func describe(f steer.Function) admin.Function {
+func describe(f gate.Function) admin.Function {
 	function := admin.Function{
 		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe,
 		Waiting: len(f.Members) == 0, Reason: strings.Join(f.Problems, "; "),
-		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: append([]steer.Namespace{}, f.Namespaces...),
+		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: append([]gate.Namespace{}, f.Namespaces...),
 	}
 	if function.Waiting {
 		function.Reason = "waiting: no cgroup is selected yet"
@@ -93,7 +93,7 @@ func describe(f steer.Function) admin.Function {
 
 // noteScan logs the functions that have become unguarded, and drops the
 // kernel's counts of those that are gone.
-func (a *agent) noteScan(functions []steer.Function) {
+func (a *agent) noteScan(functions []gate.Function) {
 	troubled := map[string]bool{}
 	for _, f := range *a.scanned.Swap(&functions) {
 		troubled[f.Name] = len(f.Problems) > 0

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/netns"
+	"egress-guard/userspace/linux/netns"
 )
 
 // succession is the old agent's side of a takeover.

@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // A hand-over is a stream of gob values, which tolerate added fields. Any other

@@ -23,7 +23,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // Budget names one of a rule's four limits. The zero value names none.

@@ -10,7 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 func TestMain(m *testing.M) {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // nth returns a charge of a function's nth trace, which admits one request a

@@ -5,7 +5,7 @@ import (
 	"math/bits"
 	"time"
 
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // A slot is an entry's place in traces.entries, from 1; 0 is none.

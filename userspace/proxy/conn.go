@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"egress-guard/userspace/guard"
+	"egress-guard/userspace/decide"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 // conn is one steered connection.
 type conn struct {
 	proxy            *Proxy
-	caller           *guard.Caller
+	caller           *decide.Caller
 	dst              netip.AddrPort
 	client, upstream socket
 
@@ -39,7 +39,7 @@ type conn struct {
 	held          atomic.Int64 // what the legs hold of the function's allowance
 }
 
-func newConn(p *Proxy, client, upstream *net.TCPConn, dst netip.AddrPort, caller *guard.Caller) *conn {
+func newConn(p *Proxy, client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) *conn {
 	c := &conn{proxy: p, caller: caller, dst: dst}
 	c.client.init(c, client, &c.upstream)
 	c.upstream.init(c, upstream, &c.client)
@@ -97,7 +97,7 @@ func (c *conn) dispatch(client, upstream *leg) {
 
 func (c *conn) countOpaque() {
 	if !c.countedOpaque.Swap(true) {
-		c.caller.CountConnection(guard.Opaque)
+		c.caller.CountConnection(decide.Opaque)
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/guard"
+	"egress-guard/userspace/decide"
 	"egress-guard/userspace/limiter"
 )
 
@@ -26,8 +26,8 @@ const patience = time.Minute
 type fixture struct {
 	t        testing.TB
 	proxy    *Proxy
-	guard    *guard.Guard
-	caller   *guard.Caller
+	guard    *decide.Guard
+	caller   *decide.Caller
 	listener *net.TCPListener
 }
 
@@ -48,7 +48,7 @@ func newFixture(t testing.TB) *fixture {
 	}
 	t.Cleanup(func() { _ = listener.Close() })
 	f := &fixture{t: t, proxy: New(Options{}), listener: listener}
-	f.guard = guard.New(guard.Options{Limiter: limiter.NewTable(1000), Logger: f.proxy.log})
+	f.guard = decide.New(decide.Options{Limiter: limiter.NewTable(1000), Logger: f.proxy.log})
 	return f.function("fn")
 }
 
@@ -59,7 +59,7 @@ func (f *fixture) function(name string) *fixture {
 	other.caller = f.guard.NewCaller("/" + name)
 	other.bind(fmt.Sprintf(fixturePolicy, name))
 	f.t.Cleanup(func() {
-		if !other.caller.Reserve(guard.Allowance) {
+		if !other.caller.Reserve(decide.Allowance) {
 			f.t.Errorf("%s did not get all of its allowance back", name)
 		}
 	})
@@ -75,13 +75,13 @@ func (f *fixture) bind(yaml string) {
 	f.caller.Bind(policy.Selection{Policy: p, Function: p.Key})
 }
 
-func (f *fixture) stats() guard.FunctionStats {
+func (f *fixture) stats() decide.FunctionStats {
 	for _, s := range f.guard.Stats() {
 		if s.Function == f.caller.Function() {
 			return s
 		}
 	}
-	return guard.FunctionStats{}
+	return decide.FunctionStats{}
 }
 
 func (f *fixture) wantCharged(allowed, refused uint64) {

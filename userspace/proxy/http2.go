@@ -4,24 +4,24 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/h2"
-	"egress-guard/userspace/throttle"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/logs"
+	"egress-guard/userspace/proxy/http2"
 )
 
 // resets bounds how fast a function may open streams only to cancel them, which
 // costs the server much and escapes its limit on concurrent streams.
-var resets = throttle.New(1000, 10_000)
+var resets = logs.New(1000, 10_000)
 
 // serveHTTP2 serves a connection whose client has begun the HTTP/2 preface.
 func (c *conn) serveHTTP2(client, upstream *leg) {
 	if client.layers > 0 {
-		c.caller.CountConnection(guard.HTTPS2)
+		c.caller.CountConnection(decide.HTTPS2)
 	} else {
-		c.caller.CountConnection(guard.HTTP2)
+		c.caller.CountConnection(decide.HTTP2)
 	}
 	server := &serverLeg{leg: upstream, clientDone: make(chan struct{})}
-	relay := h2.New(client, server, &streamGuard{Caller: c.caller, scheme: client.scheme(), authority: c.authority()}, c.upgraded)
+	relay := http2.New(client, server, &streamGuard{Caller: c.caller, scheme: client.scheme(), authority: c.authority()}, c.upgraded)
 	done := make(chan error, 1)
 	go func() { done <- relay.Run() }()
 
@@ -61,11 +61,11 @@ func (s *serverLeg) CloseWrite() error {
 
 // streamGuard is a function as an HTTP/2 relay sees it.
 type streamGuard struct {
-	*guard.Caller
+	*decide.Caller
 	scheme, authority string
 }
 
-func (g *streamGuard) Charge(req h2.Request) *h2.Refusal {
+func (g *streamGuard) Charge(req http2.Request) *http2.Refusal {
 	if req.Authority == "" {
 		req.Authority = g.authority
 	}
@@ -76,11 +76,11 @@ func (g *streamGuard) Charge(req h2.Request) *h2.Refusal {
 	if d.Forward() {
 		return nil
 	}
-	return &h2.Refusal{
+	return &http2.Refusal{
 		Problem:    d.AppendProblem(make([]byte, 0, 384)),
 		Detail:     d.Detail(),
 		RetryAfter: time.Duration(d.RetryAfterMillis()) * time.Millisecond,
-		TraceSpent: d.Budget == guard.Local || d.Budget == guard.Lifetime,
+		TraceSpent: d.Budget == decide.Local || d.Budget == decide.Lifetime,
 	}
 }
 

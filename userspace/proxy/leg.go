@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net"
 
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/wire/http1"
 )
 
 var errNoRoom = errors.New("the function holds too many unfinished requests")

@@ -23,8 +23,8 @@ import (
 	"slices"
 	"sync"
 
-	"egress-guard/userspace/ca"
-	"egress-guard/userspace/guard"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/ca"
 )
 
 // Options configures a [Proxy].
@@ -70,7 +70,7 @@ func New(opts Options) *Proxy {
 // dialled dst, and upstream is connected to it. The client may have SO_LINGER
 // 0, which Serve clears before an orderly close. Closing client from elsewhere
 // ends the connection.
-func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *guard.Caller) {
+func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) {
 	c := newConn(p, client, upstream, dst, caller)
 	if !p.add(c) {
 		c.abort()

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"egress-guard/userspace/guard"
+	"egress-guard/userspace/decide"
 )
 
 func (f *fixture) startDrain(ctx context.Context) (drained chan struct{}) {
@@ -65,8 +65,8 @@ func TestUnfinishedHeadsUseUpOnlyTheirFunctionsAllowance(t *testing.T) {
 	f := newFixture(t)
 	neighbour := f.function("neighbour")
 	const room = 48 << 10
-	f.caller.Reserve(guard.Allowance - room)
-	defer f.caller.Release(guard.Allowance - room)
+	f.caller.Reserve(decide.Allowance - room)
+	defer f.caller.Release(decide.Allowance - room)
 
 	head := "GET / HTTP/1.1\r\nX: " + strings.Repeat("x", room+1)
 	w := f.connect()
@@ -99,8 +99,8 @@ func TestPeerThatNeverReads(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			f.caller.Reserve(guard.Allowance - c.room)
-			defer f.caller.Release(guard.Allowance - c.room)
+			f.caller.Reserve(decide.Allowance - c.room)
+			defer f.caller.Release(decide.Allowance - c.room)
 			w := f.connect()
 			c.fill(w)
 			w.wantServed()

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/wire/http1"
 )
 
 // maxMarked bounds the unanswered requests that the queue must remember. Past

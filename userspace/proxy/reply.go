@@ -4,8 +4,8 @@ import (
 	"encoding/json"
 	"strconv"
 
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/http1"
 )
 
 // maxSkipped is the largest body of a refused request that is read and dropped
@@ -35,7 +35,7 @@ func statusText(status int) string {
 // reply is a response that the proxy makes itself.
 type reply struct {
 	status   int // 0: there is none
-	decision guard.Decision
+	decision decide.Decision
 	problem  error // in place of a decision
 	skipped  int   // bytes of the request's body
 
@@ -46,7 +46,7 @@ type reply struct {
 }
 
 // refuse prepares the 429 for req.
-func (s *session) refuse(req *http1.Request, d guard.Decision) {
+func (s *session) refuse(req *http1.Request, d decide.Decision) {
 	s.reply = reply{
 		status:   statusRefused,
 		decision: d,

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/http1"
 )
 
 var errCutShort = errors.New("the client ended in the middle of a request line")
@@ -72,13 +72,13 @@ func (s *session) establish() {
 		s.upstream.sock.wake()
 	}
 	if s.client.layers > 0 {
-		s.conn.caller.CountConnection(guard.HTTPS1)
+		s.conn.caller.CountConnection(decide.HTTPS1)
 	} else {
-		s.conn.caller.CountConnection(guard.HTTP1)
+		s.conn.caller.CountConnection(decide.HTTP1)
 	}
 }
 
-func (s *session) decide(req *http1.Request) guard.Decision {
+func (s *session) decide(req *http1.Request) decide.Decision {
 	host := req.Host
 	if len(host) == 0 {
 		host = []byte(s.conn.authority())

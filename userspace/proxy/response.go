@@ -3,7 +3,7 @@ package proxy
 import (
 	"bytes"
 
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/wire/http1"
 )
 
 // respond is the consumer of the upstream's bytes. It passes all of them on,

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/wire/http1"
 )
 
 // graceTime is how long the proxy waits for bytes that may never come: the rest

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"egress-guard/userspace/http1"
+	"egress-guard/userspace/wire/http1"
 )
 
 // noise returns bytes in which a lost or repeated run would show.

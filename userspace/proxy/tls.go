@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/guard"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/trace"
 )
 
 const (
@@ -45,7 +45,7 @@ func (c *conn) serveTLS(client, upstream *leg) {
 		return
 	}
 
-	c.caller.CountConnection(guard.TLS)
+	c.caller.CountConnection(decide.TLS)
 	url := policy.AppendURL(nil, "https", []byte(net.JoinHostPort(host, port)), nil)
 	if !c.caller.Decide(url, trace.ID{}).Forward() {
 		c.refuseTLS(client, upstream, alertAccessDenied)

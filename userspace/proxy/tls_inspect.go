@@ -6,8 +6,8 @@ import (
 	"net"
 	"time"
 
-	"egress-guard/userspace/ca"
-	"egress-guard/userspace/throttle"
+	"egress-guard/userspace/logs"
+	"egress-guard/userspace/proxy/ca"
 )
 
 const (
@@ -52,8 +52,8 @@ var (
 // A trouble is logged once a minute for each function and host, and a function
 // has ten such lines a minute in all.
 var (
-	warningsByHost     = throttle.New(1.0/60, 1)
-	warningsByFunction = throttle.New(10.0/60, 10)
+	warningsByHost     = logs.New(1.0/60, 1)
+	warningsByFunction = logs.New(10.0/60, 10)
 )
 
 // inspect stands between the client and host with a TLS connection to each. The

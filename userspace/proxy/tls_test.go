@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"egress-guard/tests/pki"
-	"egress-guard/userspace/ca"
+	"egress-guard/userspace/proxy/ca"
 )
 
 const tlsPolicy = `

@@ -14,7 +14,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/limiter"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // Charge returns a charge of a new function, untraced and without limits, in a

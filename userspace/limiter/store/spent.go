@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"egress-guard/userspace/limiter"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // maxSpent bounds spentBudgets. One that is dropped costs only a round trip.

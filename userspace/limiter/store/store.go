@@ -22,7 +22,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/limiter"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // A Store is a limiter.Limiter whose counts are shared. It is also a

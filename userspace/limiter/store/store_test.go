@@ -18,7 +18,7 @@ import (
 
 	"egress-guard/userspace/limiter"
 	lt "egress-guard/userspace/limiter/limitertest"
-	"egress-guard/userspace/trace"
+	"egress-guard/userspace/wire/trace"
 )
 
 // The tests against real servers are in tests/outside.

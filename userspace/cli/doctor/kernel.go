@@ -1,0 +1,104 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/features"
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"egress-guard/loader"
+	"egress-guard/userspace/linux/netns"
+	"egress-guard/userspace/linux/sockets"
+)
+
+func checkRelease(Options) Finding {
+	var name unix.Utsname
+	if err := unix.Uname(&name); err != nil {
+		return failed(err)
+	}
+	return judgeRelease(unix.ByteSliceToString(name.Release[:]))
+}
+
+// judgeRelease only warns of an old kernel, since distributions backport:
+// whether the programs load is what decides.
+func judgeRelease(release string) Finding {
+	var major, minor int
+	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err != nil || major < 6 || major == 6 && minor < 1 {
+		return Finding{Result: Warn, Detail: "Linux " + release + " is older than any that is supported", Mend: "use Linux 6.1 or later"}
+	}
+	return ok("Linux %s", release)
+}
+
+func checkBPF(Options) Finding {
+	for _, needed := range []struct {
+		program ebpf.ProgramType
+		config  string
+	}{
+		{ebpf.SchedCLS, "CONFIG_BPF_SYSCALL"},
+		{ebpf.CGroupSKB, "CONFIG_CGROUP_BPF"},
+	} {
+		if err := features.HaveProgramType(needed.program); err != nil {
+			return failed(fmt.Errorf("%w; use a kernel with %s, and let no seccomp or security policy forbid bpf()", err, needed.config))
+		}
+	}
+	if err := loader.Probe(); err != nil {
+		return failed(fmt.Errorf("the programs do not load: %w; use Linux 6.1 or later", err))
+	}
+	return ok("the kernel accepts the programs")
+}
+
+// inScratchNamespace runs try where it can harm nothing.
+func inScratchNamespace(try func() error) error {
+	ns, err := netns.New()
+	if err != nil {
+		return err
+	}
+	return errors.Join(ns.Do(try), ns.Close())
+}
+
+func checkNftables(Options) Finding {
+	err := inScratchNamespace(func() error {
+		var conn nftables.Conn
+		table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: loader.NFTable})
+		chain := conn.AddChain(&nftables.Chain{Table: table, Name: "probe"})
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{&expr.Notrack{}}})
+		return conn.Flush()
+	})
+	if err != nil {
+		return failed(fmt.Errorf("cannot add a notrack rule: %w; load the modules: modprobe -a nf_tables nft_ct", err))
+	}
+	return ok("notrack rules work")
+}
+
+func checkRouting(Options) Finding {
+	if _, err := netlink.RuleList(unix.AF_INET); err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return failed(fmt.Errorf("cannot list routing rules: %w; use a kernel with CONFIG_IP_MULTIPLE_TABLES", err))
+	}
+	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: loader.RouteTable}, netlink.RT_FILTER_TABLE)
+	for _, route := range routes {
+		if route.Type != unix.RTN_LOCAL {
+			return Finding{
+				Result: Warn,
+				Detail: fmt.Sprintf("another program has a route to %v in table %d, which the agent uses", route.Dst, loader.RouteTable),
+				Mend:   "give that program another table",
+			}
+		}
+	}
+	return ok("nobody else uses table %d", loader.RouteTable)
+}
+
+func checkDiagnostics(Options) Finding {
+	if _, err := sockets.TCP(sockets.Listening); err != nil {
+		return Finding{
+			Result: Warn,
+			Detail: fmt.Sprintf("%v, so status, trace and traces: received know less", err),
+			Mend:   "load the module: modprobe tcp_diag",
+		}
+	}
+	return ok("sockets can be listed")
+}

@@ -1,0 +1,175 @@
+package decide
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/decide/callgraph"
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/trace"
+)
+
+// Allowance is the most bytes that one function may have reserved at a time.
+const Allowance = 64 << 20
+
+// A Caller stands for one cgroup that connections come from. Its methods are
+// safe for concurrent use.
+type Caller struct {
+	guard   *Guard
+	cgroup  string
+	binding atomic.Pointer[binding]
+
+	mu       sync.Mutex // orders Bind, Reserve and Release
+	reserved int64
+}
+
+type binding struct {
+	policy.Selection
+	// function is the caller's own, and is never reported, while no policy
+	// selects it.
+	function *function
+	totalled bool
+	source   *callgraph.Source
+}
+
+// NewCaller returns the Caller of a cgroup. Until bound, it charges nothing.
+func (g *Guard) NewCaller(cgroup string) *Caller {
+	c := &Caller{guard: g, cgroup: cgroup}
+	c.binding.Store(&binding{function: newFunction("")})
+	return c
+}
+
+// Bind puts the caller under a policy, from its next request on. The zero
+// Selection unbinds it, which must be done when its cgroup has gone.
+func (c *Caller) Bind(s policy.Selection) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	next := &binding{}
+	if s.Policy == nil {
+		next.function = newFunction("")
+	} else {
+		next.Selection, next.function = s, c.guard.acquire(s.Function)
+		next.source = &callgraph.Source{Function: s.Function, Cgroup: c.cgroup}
+		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
+			return r.Budget.Total != policy.Unlimited
+		})
+	}
+	old := c.binding.Swap(next)
+	old.function.reserved.Add(-c.reserved)
+	next.function.reserved.Add(c.reserved)
+	if old.Policy != nil {
+		c.guard.release(old.function)
+	}
+}
+
+// Function returns the name of the caller's function, or "" if it is unbound.
+func (c *Caller) Function() string { return c.binding.Load().Function }
+
+// Inspects reports whether the caller's HTTPS requests to host are to be read.
+func (c *Caller) Inspects(host string) bool {
+	p := c.binding.Load().Policy
+	return p != nil && p.Inspects(host)
+}
+
+// Decide charges one request, given its normalised URL and its trace, which is
+// zero if it has none. It may block on the shared store, up to its deadline.
+func (c *Caller) Decide(url []byte, id trace.ID) Decision {
+	b := c.binding.Load()
+	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
+	var rule *policy.Rule
+	if b.Policy != nil {
+		rule = b.Policy.Match(url)
+	}
+	if rule == nil {
+		b.function.requests[Unmatched].Add(1)
+		return d
+	}
+
+	options := &c.guard.options
+	charge := limiter.Charge{
+		Function: b.Function,
+		Trace:    id,
+		Counter:  limiter.Counter{Name: rule.Counter, Scope: b.Scope, TTL: rule.TTL, Observe: b.Policy.Observe},
+		Limits:   rule.Budget,
+		Totalled: b.totalled,
+	}
+	if b.Policy.ReceivedTraces && !id.IsZero() && options.Received != nil &&
+		!options.Received.Lookup(b.Function, c.cgroup, id) {
+		d.MadeUp, charge.Trace = true, trace.ID{}
+	}
+	v := options.Limiter.Charge(charge)
+
+	d.Outcome, d.Overflow = Allowed, v.Overflow
+	d.TraceRequests, d.TraceReset = v.Demand[limiter.Local], v.Reset
+	if !v.Allowed {
+		d.Outcome = Refused
+		if b.Policy.Observe {
+			d.Outcome = WouldRefuse
+		}
+		d.Budget, d.Limit, d.RetryAfter = v.Spent, charge.Limit(v.Spent), v.RetryAfter
+	}
+	b.function.count(&d, &charge, &v)
+	if v.Overflow {
+		c.CountLimit(limitMaxTraces)
+	}
+	if !id.IsZero() {
+		c.guard.recordCall(b.source, url, rule.Budget, &d, &v)
+	}
+	if v.First {
+		c.logRefusal(b.function, rule, url, d)
+	}
+	return d
+}
+
+// CountConnection counts a connection, once its protocol is known.
+func (c *Caller) CountConnection(p Protocol) {
+	c.binding.Load().function.connections[p].Add(1)
+}
+
+// Reserve takes bytes from the function's allowance for buffers, and reports
+// false, taking nothing, if they are not there.
+func (c *Caller) Reserve(bytes int) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	reserved := &c.binding.Load().function.reserved
+	for {
+		held := reserved.Load()
+		if held+int64(bytes) > Allowance {
+			return false
+		}
+		if reserved.CompareAndSwap(held, held+int64(bytes)) {
+			c.reserved += int64(bytes)
+			return true
+		}
+	}
+}
+
+// Release gives back bytes that Reserve took, even under an earlier binding.
+func (c *Caller) Release(bytes int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.reserved -= int64(bytes)
+	c.binding.Load().function.reserved.Add(-int64(bytes))
+}
+
+// Protocol is what a connection turned out to speak.
+type Protocol uint8
+
+// The protocols.
+const (
+	HTTP1  Protocol = iota
+	HTTP2           // in the clear
+	TLS             // not inspected
+	Opaque          // neither HTTP nor TLS
+	HTTPS1          // inspected
+	HTTPS2          // inspected
+
+	protocols = int(HTTPS2) + 1
+)
+
+// String returns the protocol's label in metrics.
+func (p Protocol) String() string {
+	return [protocols]string{"http1", "http2", "tls", "opaque", "https1", "https2"}[p]
+}

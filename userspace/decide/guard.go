@@ -1,0 +1,97 @@
+// Package decide decides requests. It joins a function's policy to the limiter,
+// and derives the metrics, the statistics and the refusal log from each
+// [Decision]. It knows nothing of sockets or of HTTP's framing.
+//
+// The agent makes one [Caller] for each cgroup that connections come from, and
+// binds it to whatever the policies select there. The proxy asks the Caller
+// about each request. A function's metric series and statistics exist for as
+// long as some Caller is bound to it; its counts are the limiter's, and outlive
+// both reloads and callers.
+package decide
+
+import (
+	"log/slog"
+	"sync"
+
+	"egress-guard/userspace/decide/callgraph"
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/trace"
+)
+
+// Limiter is a [limiter.Table], or a shared store in front of one.
+type Limiter interface {
+	limiter.Limiter
+	Len() int
+	Cap() int
+	OnClose(func(limiter.ClosedWindow))
+}
+
+// Received knows the traces that reached a function in inbound requests.
+type Received interface {
+	// Lookup reports whether id reached the function, of which cgroup is a part.
+	// It is also true when that cannot be told. It may block briefly.
+	Lookup(function, cgroup string, id trace.ID) bool
+}
+
+// Options configure a Guard. Only Limiter is required.
+type Options struct {
+	Limiter Limiter
+	Logger  *slog.Logger
+	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
+	// the first of a budget in its window. It must not block.
+	OnRefusal func(cgroup string, d Decision)
+	// Received serves policies with "traces: received".
+	Received Received
+	// Listens helps to tell which function answers a trace's calls.
+	Listens callgraph.Listens
+}
+
+// A Guard decides the requests of all functions. It is a prometheus.Collector.
+type Guard struct {
+	options Options
+	chains  *callgraph.Recorder
+
+	// mu is taken inside the limiter's lock, so the limiter is not called under it.
+	mu        sync.RWMutex
+	functions map[string]*function
+}
+
+// New returns a Guard with no callers.
+func New(options Options) *Guard {
+	if options.Logger == nil {
+		options.Logger = slog.New(slog.DiscardHandler)
+	}
+	g := &Guard{options: options, chains: callgraph.New(options.Listens), functions: make(map[string]*function)}
+	options.Limiter.OnClose(g.windowClosed)
+	return g
+}
+
+// acquire returns the named function, which exists until it is released.
+func (g *Guard) acquire(name string) *function {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	f := g.functions[name]
+	if f == nil {
+		f = newFunction(name)
+		g.functions[name] = f
+	}
+	f.callers++
+	return f
+}
+
+func (g *Guard) release(f *function) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if f.callers--; f.callers == 0 {
+		delete(g.functions, f.name)
+	}
+}
+
+func (g *Guard) windowClosed(w limiter.ClosedWindow) {
+	g.mu.RLock()
+	f := g.functions[w.Function]
+	g.mu.RUnlock()
+	if f != nil {
+		f.budgets[w.Budget].observe(w.Demand, w.Limit)
+	}
+}

@@ -1,0 +1,89 @@
+package decide
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+)
+
+// FunctionStats is what a function has done since a caller was first bound to it.
+type FunctionStats struct {
+	Function    string `json:"function"`
+	Allowed     uint64 `json:"allowed"`
+	Refused     uint64 `json:"refused"`
+	WouldRefuse uint64 `json:"wouldRefuse"`
+	Unmatched   uint64 `json:"unmatched"`
+	// MadeUp counts the requests whose trace never reached the function.
+	MadeUp uint64 `json:"madeUp,omitempty"`
+	// Connections are counted by protocol, and Limits by the limit that was hit.
+	Connections map[string]uint64 `json:"connections,omitempty"`
+	Limits      map[string]uint64 `json:"limits,omitempty"`
+	// Budgets has the budgets that some request was held against.
+	Budgets []BudgetStats `json:"budgets,omitempty"`
+}
+
+// BudgetStats is a function's use of one kind of budget, over all its rules.
+type BudgetStats struct {
+	Budget string `json:"budget"`
+	// Peak is the most requests that one window has seen, those over budget
+	// included: the lowest limit that would have refused none.
+	Peak int64 `json:"peak"`
+	// Latest is the same count for the window of the last request, and Limit
+	// the limit of that request's rule: -1 if unlimited.
+	Latest int64 `json:"latest"`
+	Limit  int64 `json:"limit"`
+	// Refusals counts the requests that it refused, or would have.
+	Refusals uint64 `json:"refusals"`
+}
+
+// Stats returns the statistics of each function, in order of name.
+func (g *Guard) Stats() []FunctionStats {
+	functions := g.list()
+	stats := make([]FunctionStats, len(functions))
+	for i, f := range functions {
+		stats[i] = f.stats()
+	}
+	slices.SortFunc(stats, func(a, b FunctionStats) int { return cmp.Compare(a.Function, b.Function) })
+	return stats
+}
+
+func (g *Guard) list() []*function {
+	g.mu.RLock()
+	defer g.mu.RUnlock()
+	return slices.Collect(maps.Values(g.functions))
+}
+
+func (f *function) stats() FunctionStats {
+	s := FunctionStats{
+		Function:    f.name,
+		Allowed:     f.requests[Allowed].Load(),
+		Refused:     f.requests[Refused].Load(),
+		WouldRefuse: f.requests[WouldRefuse].Load(),
+		Unmatched:   f.requests[Unmatched].Load(),
+		MadeUp:      f.madeUp.Load(),
+		Connections: make(map[string]uint64),
+		Limits:      f.limitCounts(),
+	}
+	for p := range f.connections {
+		if n := f.connections[p].Load(); n > 0 {
+			s.Connections[Protocol(p).String()] = n
+		}
+	}
+	for b := range f.budgets {
+		if u := &f.budgets[b]; u.peak.Load() > 0 {
+			s.Budgets = append(s.Budgets,
+				BudgetStats{Budget(b).String(), u.peak.Load(), u.latest.Load(), u.limit.Load(), u.refusals.Load()})
+		}
+	}
+	return s
+}
+
+func (f *function) limitCounts() map[string]uint64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	counts := make(map[string]uint64, len(f.limits))
+	for name, hits := range f.limits {
+		counts[name] = hits.count
+	}
+	return counts
+}

@@ -1,0 +1,73 @@
+package kube
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+)
+
+// identity is what a container's processes show of it.
+type identity struct {
+	name    string
+	sandbox bool // it only holds the pod's namespaces, and has no name
+}
+
+// identify names the container whose cgroup is dir. The kubelet mounts a file
+// from pods/UID/containers/NAME/ into every container, as its termination log,
+// whatever the runtime and before the container's command runs. starting is set
+// while the runtime is still setting the container up.
+func identify(procDir, dir, uid string) (id identity, starting bool) {
+	pids, exists := processes(dir)
+	starting = exists
+	for _, pid := range pids {
+		if name := nameFromMounts(filepath.Join(procDir, pid, "mountinfo"), uid); name != "" {
+			return identity{name: name}, false
+		}
+		comm, err := os.ReadFile(filepath.Join(procDir, pid, "comm"))
+		switch command := strings.TrimSpace(string(comm)); {
+		case command == "pause":
+			id.sandbox = len(pids) == 1
+			starting = false
+		case err == nil && !strings.HasPrefix(command, "runc"):
+			starting = false
+		}
+	}
+	if id.sandbox {
+		// The mounts were read first, perhaps before they were all made.
+		if name := nameFromMounts(filepath.Join(procDir, pids[0], "mountinfo"), uid); name != "" {
+			return identity{name: name}, false
+		}
+	}
+	return id, starting
+}
+
+// processes lists the processes in a cgroup and below it, where crun puts them.
+func processes(dir string) (pids []string, exists bool) {
+	err := filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			list, _ := os.ReadFile(filepath.Join(path, "cgroup.procs")) // it may have gone since
+			pids = append(pids, strings.Fields(string(list))...)
+		}
+		return err
+	})
+	return pids, err == nil
+}
+
+func nameFromMounts(file, uid string) string {
+	f, err := os.Open(file)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	mounts, _ := mountinfo.GetMountsFromReader(f, nil) // the process may have exited since
+	for _, mount := range mounts {
+		if _, rest, ok := strings.Cut(mount.Root, "/"+uid+"/containers/"); ok {
+			name, _, _ := strings.Cut(rest, "/")
+			return name
+		}
+	}
+	return ""
+}

@@ -1,0 +1,80 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"golang.org/x/time/rate"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"egress-guard/userspace/decide"
+)
+
+const (
+	component = "egress-guard"
+
+	podEventInterval  = 5 * time.Minute // between the Events of one pod
+	nodeEventInterval = 5 * time.Second // between those of the node, after a burst
+	eventBurst        = 25
+)
+
+type refusal struct {
+	uid      string
+	pod      *pod
+	decision decide.Decision
+	time     time.Time
+}
+
+// Refused puts an Event on the pod that has this cgroup, unless it has had one
+// lately. It does not block.
+func (p *Pods) Refused(cgroup string, d decide.Decision) {
+	uid, now := locate(cgroup).uid, time.Now()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	pod := p.pods[uid]
+	if pod == nil || now.Sub(p.reported[uid]) < podEventInterval {
+		return
+	}
+	select {
+	case p.refusals <- refusal{uid, pod, d, now}:
+		p.reported[uid] = now
+	default:
+	}
+}
+
+func (p *Pods) sendEvents(ctx context.Context) {
+	pace := rate.NewLimiter(rate.Every(nodeEventInterval), eventBurst)
+	for pace.Wait(ctx) == nil {
+		select {
+		case <-ctx.Done():
+		case r := <-p.refusals:
+			if err := p.api.create(ctx, "/api/v1/namespaces/"+r.pod.Namespace+"/events", r.event(p.opts.NodeName)); err != nil {
+				p.opts.Logger.Warn("cannot record a refusal as an Event", "pod", r.pod.String(), "error", err)
+			}
+		}
+	}
+}
+
+func (r refusal) event(node string) eventObject {
+	d := r.decision
+	reason, verb := "EgressRefused", "are refused"
+	if d.Outcome == decide.WouldRefuse {
+		reason, verb = "EgressWouldBeRefused", "would be refused"
+	}
+	return eventObject{
+		ObjectMeta: metav1.ObjectMeta{GenerateName: r.pod.Name + "-", Namespace: r.pod.Namespace},
+		// kubectl looks a static pod's Events up by the kubelet's UID, which is the cgroup's.
+		InvolvedObject: objectReference{APIVersion: "v1", Kind: "Pod", Namespace: r.pod.Namespace, Name: r.pod.Name, UID: types.UID(r.uid)},
+		Type:           "Warning",
+		Reason:         reason,
+		Message: fmt.Sprintf("Outbound requests of function %s %s with 429: the %s budget of %d is spent. %s",
+			d.Function, verb, d.Budget, d.Limit, d.Detail()),
+		Source:         eventSource{Component: component, Host: node},
+		FirstTimestamp: metav1.NewTime(r.time),
+		LastTimestamp:  metav1.NewTime(r.time),
+		Count:          1,
+	}
+}

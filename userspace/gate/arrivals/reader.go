@@ -1,0 +1,124 @@
+package arrivals
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"egress-guard/userspace/wire/http1"
+	"egress-guard/userspace/wire/trace"
+)
+
+const (
+	tlsHandshake  = 0x16
+	tlsHeaderSize = 5
+	// maxSkip keeps an absurd Content-Length from overflowing a position.
+	maxSkip = 1 << 40
+)
+
+// findings receives what a connection turns out to carry.
+type findings interface {
+	request(id trace.ID)
+	unreadable(why reason)
+}
+
+// A reader finds the requests in a connection's bytes, which it is given in
+// order. The zero value stands before a request.
+type reader struct {
+	// why is empty while we follow the connection, and else says what stopped us.
+	why reason
+
+	parser  http1.RequestParser
+	head    []byte // the start of a head that is split over segments
+	body    http1.Body
+	offered bool // the last request offered to switch protocols
+}
+
+func (r *reader) following() bool { return r.why == "" }
+
+func (r *reader) betweenRequests() bool { return r.following() && r.head == nil && r.body.Done() }
+
+// finished reports whether HTTP/1 cannot come back on this connection.
+func (r *reader) finished() bool {
+	return r.why == reasonTLS || r.why == reasonHTTP2 || r.why == reasonUpgraded
+}
+
+// resume follows the connection again if a segment begins with a request.
+// Clients write each head at once, so that is how the next one will come.
+func (r *reader) resume(payload []byte) bool {
+	if r.following() || r.finished() {
+		return false
+	}
+	var parser http1.RequestParser
+	var request http1.Request
+	err := parser.Parse(payload, &request)
+	if err == nil && !request.Simple || errors.Is(err, http1.ErrIncomplete) && parser.Certain(payload) {
+		*r = reader{}
+	}
+	return r.following()
+}
+
+// read returns how many bytes are dealt with. That is more than it was given
+// when a body goes on, and fewer when it has stopped following.
+func (r *reader) read(data []byte, out findings) int64 {
+	for done := 0; ; {
+		n, err := r.body.Scan(data[done:])
+		done += n
+		if err != nil {
+			*r = reader{why: reasonNotHTTP}
+			return int64(done)
+		}
+		if done == len(data) {
+			rest := min(r.body.Opaque(), maxSkip)
+			r.body.Skip(rest)
+			return int64(done) + rest
+		}
+
+		n, err = r.readHead(data[done:], out)
+		if err != nil {
+			return int64(done + r.stop(data[done:], err))
+		}
+		done += n
+	}
+}
+
+func (r *reader) readHead(data []byte, out findings) (int, error) {
+	head, before := data, len(r.head)
+	if before > 0 {
+		r.head = append(r.head, data[:min(len(data), http1.MaxHead-before)]...)
+		head = r.head
+	}
+	var request http1.Request
+	switch err := r.parser.Parse(head, &request); {
+	case err == nil:
+		out.request(request.Trace)
+		*r = reader{body: request.Body, offered: request.Upgrade}
+		return request.Len - before, nil
+	case !errors.Is(err, http1.ErrIncomplete):
+		return 0, err
+	case r.parser.Blank():
+		r.parser = http1.RequestParser{} // an empty line between requests
+	case before == 0:
+		r.head = append(r.head, data...)
+	}
+	return len(data), nil
+}
+
+// stop records why data is no request, and returns how much of it is harmless.
+func (r *reader) stop(data []byte, err error) (harmless int) {
+	why := reasonNotHTTP
+	switch {
+	case errors.Is(err, http1.ErrHTTP2):
+		why = reasonHTTP2
+	case r.head == nil && data[0] == tlsHandshake:
+		why = reasonTLS
+		// A ClientHello carries no request. If the port does not speak TLS,
+		// nothing follows it, and a stray probe costs the function nothing.
+		if len(data) >= tlsHeaderSize {
+			harmless = tlsHeaderSize + int(binary.BigEndian.Uint16(data[3:]))
+		}
+	case r.offered:
+		why = reasonUpgraded
+	}
+	*r = reader{why: why}
+	return harmless
+}

@@ -1,0 +1,149 @@
+package arrivals
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+
+	"egress-guard/loader"
+)
+
+const (
+	// maxHeldPieces bounds the out-of-order segments of one connection.
+	maxHeldPieces = 1024
+	// heldOverhead is what a held piece costs besides its payload.
+	heldOverhead = 64
+	// maxWindow is further than any receive window reaches in practice. A
+	// segment further off than that belongs to another connection.
+	maxWindow = 1 << 27
+)
+
+// A piece is part of a stream. Its payload is nil if we do not have it.
+type piece struct {
+	start, end int64
+	payload    []byte
+}
+
+// A stream puts one connection's segments in order for its reader. Positions
+// count bytes from where we began to follow it, and so never wrap.
+type stream struct {
+	origin  uint32 // the sequence number of position 0
+	floor   int64  // we know nothing of what lies before this
+	highest int64  // the end of the furthest segment
+	// next is the first position that the reader wants. It runs ahead of
+	// highest during a body, whose segments then look like retransmissions.
+	next int64
+	// unread is the end of the last bytes that we could not read, or 0.
+	unread int64
+
+	held      []piece // those past next, by start
+	heldBytes int
+	reader    reader
+}
+
+func (s *stream) position(seq uint32) int64 {
+	return s.highest + int64(int32(seq-s.sequence(s.highest)))
+}
+
+func (s *stream) sequence(position int64) uint32 { return s.origin + uint32(position) }
+
+// covers reports whether a segment can belong to this connection.
+func (s *stream) covers(seq uint32) bool {
+	distance := s.position(seq) - s.highest
+	return -maxWindow < distance && distance < maxWindow
+}
+
+// buffered returns the memory that the stream holds.
+func (s *stream) buffered() int { return s.heldBytes + cap(s.reader.head) }
+
+// add takes a segment, and holds at most room more bytes afterwards.
+func (s *stream) add(segment loader.InboundSegment, room int, out findings) {
+	if segment.Length == 0 {
+		return
+	}
+	p := piece{start: s.position(segment.Seq), payload: segment.Payload}
+	p.end = p.start + int64(segment.Length)
+	fresh := p.start >= s.highest
+	s.highest = max(s.highest, p.end)
+
+	if s.reader.following() && p.start > s.next && s.position(segment.Expected) > s.next {
+		// The function has bytes that never came our way.
+		s.abandon(reasonLost, out)
+	}
+	if fresh && s.reader.resume(p.payload) {
+		s.floor, s.next = p.start, p.start
+	}
+
+	switch {
+	case p.start < s.floor && s.reader.following():
+		out.unreadable(reasonOlder) // it may be a request that was overtaken
+	case !s.reader.following():
+		if p.end > s.next || p.start < s.floor {
+			s.unread = s.highest
+			out.unreadable(s.reader.why)
+		}
+	case p.start > s.next:
+		s.hold(p, room, out)
+	default:
+		s.deliver(p, room, out)
+	}
+}
+
+func (s *stream) hold(p piece, room int, out findings) {
+	if len(s.held) == maxHeldPieces || room < heldOverhead {
+		s.abandon(reasonLost, out)
+		return
+	}
+	if room < heldOverhead+len(p.payload) {
+		p.payload = nil // it may yet turn out to be part of a body
+	}
+	p.payload = bytes.Clone(p.payload)
+	at, _ := slices.BinarySearchFunc(s.held, p.start, func(held piece, start int64) int {
+		return cmp.Compare(held.start, start)
+	})
+	s.held = slices.Insert(s.held, at, p)
+	s.heldBytes += heldOverhead + len(p.payload)
+}
+
+// deliver reads p, and then the held pieces that it has brought within reach.
+func (s *stream) deliver(p piece, room int, out findings) {
+	limit := s.buffered() + room
+	for {
+		if p.end > s.next {
+			if p.payload == nil {
+				s.abandon(reasonLost, out)
+				return
+			}
+			s.next += s.reader.read(p.payload[s.next-p.start:], out)
+		}
+		if !s.reader.following() {
+			s.held, s.heldBytes = nil, 0
+			if s.highest > s.next {
+				s.unread = s.highest
+				out.unreadable(s.reader.why)
+			}
+			return
+		}
+		if len(s.held) == 0 || s.held[0].start > s.next {
+			break
+		}
+		p = s.held[0]
+		s.held[0] = piece{}
+		s.held = s.held[1:]
+		s.heldBytes -= heldOverhead + len(p.payload)
+	}
+	if len(s.held) == 0 {
+		s.held = nil
+	}
+	if s.buffered() > limit {
+		s.abandon(reasonLost, out)
+	}
+}
+
+// abandon gives up until a segment begins with a request.
+func (s *stream) abandon(why reason, out findings) {
+	s.reader = reader{why: why}
+	s.held, s.heldBytes = nil, 0
+	s.unread = s.highest
+	out.unreadable(why)
+}
