@@ -1,0 +1,84 @@
+package agent
+
+import (
+	"context"
+	"crypto/x509"
+
+	"egress-guard/loader"
+	"egress-guard/policy"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/decide/listeners"
+	"egress-guard/userspace/functions"
+	"egress-guard/userspace/gate"
+	"egress-guard/userspace/gate/arrivals"
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/limiter/store"
+	"egress-guard/userspace/proxy"
+	"egress-guard/userspace/proxy/ca"
+)
+
+// build makes all parts, and changes no traffic.
+func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
+	var roots *x509.CertPool // parsing the system's is a quarter of the start, and only inspection needs them
+	if a.CADir != "" || a.UpstreamCA != "" {
+		if roots, err = ca.UpstreamRoots(a.UpstreamCA); err != nil {
+			return err
+		}
+	}
+	if err := a.state.Mount(a.BPFFS); err != nil {
+		return err
+	}
+	// This comes before the agent's first connection, which it exempts.
+	if a.datapath, err = loader.Load(a.state, a.Mark); err != nil {
+		return err
+	}
+	a.onClose(a.datapath.Close)
+
+	a.table = limiter.NewTable(a.MaxTraces)
+	a.inbound = arrivals.New(a.CgroupRoot, a.Logger)
+	a.onClose(a.inbound.Close)
+	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
+	if a.Store.URL != "" {
+		a.Store.Logger = a.Logger
+		if a.store, err = store.Open(a.table, a.Store); err != nil {
+			return err
+		}
+		a.onClose(a.store.Close)
+		deciding.Limiter = a.store
+	}
+	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Logger: a.Logger, OnSelect: a.observeInbound}
+	podsChanged, err := a.watchPods(ctx, set)
+	if err != nil {
+		return err
+	}
+	if a.pods != nil {
+		deciding.OnRefusal, selecting.SelectPod = a.pods.Refused, a.pods.Select
+	}
+
+	a.guard = decide.New(deciding)
+	selecting.Guard = a.guard
+	if a.roster, err = functions.New(selecting, set); err != nil {
+		return err
+	}
+	a.onClose(func() { _ = a.roster.Close() })
+	go a.followPods(podsChanged)
+
+	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
+	a.steerer, err = gate.New(gate.Options{
+		Datapath: a.datapath, State: a.state, Roster: a.roster, Serve: a.proxy.Serve, Logger: a.Logger,
+		MaxConnections: a.MaxConnections, KeepAlive: a.KeepAlive,
+	})
+	if err != nil {
+		return err
+	}
+	a.onClose(a.steerer.Close)
+	return nil
+}
+
+func (a *agent) observeInbound(cgroup string, s policy.Selection) {
+	if s.Policy == nil {
+		a.inbound.Forget(cgroup)
+	} else {
+		a.inbound.Watch(s.Function, cgroup, s.Policy.ReceivedTraces)
+	}
+}
