@@ -14,7 +14,6 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"egress-guard/userspace/linux/cgroups"
@@ -118,16 +117,11 @@ func survey(dir string) (site, error) {
 
 // walk returns the ids of a cgroup and its descendants, and one process in them.
 func walk(dir string) (ids []uint64, pid int) {
-	// Cgroups that vanish meanwhile are passed over, so the walk cannot fail.
-	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || !entry.IsDir() {
-			return nil
-		}
-		if info, err := entry.Info(); err == nil {
-			ids = append(ids, info.Sys().(*syscall.Stat_t).Ino)
-		}
+	// A walk that fails finds fewer listeners, and then the answer is no.
+	_ = cgroups.Walk(dir, func(dir string, id uint64) error {
+		ids = append(ids, id)
 		if pid == 0 {
-			if pids, _ := cgroups.Processes(path); len(pids) > 0 {
+			if pids, _ := cgroups.Processes(dir); len(pids) > 0 {
 				pid = pids[0]
 			}
 		}

@@ -1,11 +1,12 @@
 package kube
 
 import (
-	"os"
+	"io/fs"
 	"path"
-	"path/filepath"
 	"regexp"
 	"strings"
+
+	"egress-guard/userspace/linux/cgroups"
 )
 
 // The kubelet's cgroupfs and systemd drivers lay cgroups out as
@@ -73,27 +74,23 @@ func locate(cgroup string) location {
 // /system.slice/docker-ID.scope/kubelet.slice/kubelet-kubepods.slice.
 const maxRootDepth = 5
 
-// findRoots returns the kubepods cgroups that are nearest to the top of dir.
-func findRoots(dir string) []string {
-	parents := []string{"/"}
-	for range maxRootDepth {
-		var roots, others []string
-		for _, parent := range parents {
-			entries, _ := os.ReadDir(filepath.Join(dir, parent)) // it may have gone since
-			for _, entry := range entries {
-				switch child := path.Join(parent, entry.Name()); {
-				case !entry.IsDir():
-				case rootName.MatchString(entry.Name()):
-					roots = append(roots, child)
-				default:
-					others = append(others, child)
-				}
+// findRoots returns the kubepods cgroups that are nearest to the directory top.
+func findRoots(top string) (roots []string) {
+	nearest := maxRootDepth
+	// A walk that fails finds fewer roots, and with none it is tried again.
+	_ = cgroups.Walk(top, func(dir string, _ uint64) error {
+		cgroup := strings.TrimPrefix(dir, top)
+		depth := strings.Count(cgroup, "/")
+		if rootName.MatchString(path.Base(cgroup)) && depth <= nearest {
+			if depth < nearest {
+				roots, nearest = nil, depth
 			}
+			roots = append(roots, cgroup)
 		}
-		if len(roots) > 0 {
-			return roots
+		if depth >= nearest {
+			return fs.SkipDir
 		}
-		parents = others
-	}
-	return nil
+		return nil
+	})
+	return roots
 }

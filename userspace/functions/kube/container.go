@@ -1,12 +1,14 @@
 package kube
 
 import (
-	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
+
+	"egress-guard/userspace/linux/cgroups"
 )
 
 // identity is what a container's processes show of it.
@@ -46,14 +48,15 @@ func identify(procDir, dir, uid string) (id identity, starting bool) {
 
 // processes lists the processes in a cgroup and below it, where crun puts them.
 func processes(dir string) (pids []string, exists bool) {
-	err := filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() {
-			list, _ := os.ReadFile(filepath.Join(path, "cgroup.procs")) // it may have gone since
-			pids = append(pids, strings.Fields(string(list))...)
+	err := cgroups.Walk(dir, func(dir string, _ uint64) error {
+		exists = true
+		own, err := cgroups.WholeProcesses(dir)
+		for _, pid := range own {
+			pids = append(pids, strconv.Itoa(pid))
 		}
 		return err
 	})
-	return pids, err == nil
+	return pids, exists && err == nil
 }
 
 func nameFromMounts(file, uid string) string {

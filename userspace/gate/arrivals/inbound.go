@@ -24,6 +24,7 @@ import (
 	"sync"
 	"time"
 
+	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -66,7 +67,7 @@ func New(cgroupRoot string, logger *slog.Logger) *Observer {
 // lie inside one with it, and before the cgroup's calls are judged. Repeating
 // it changes nothing.
 func (o *Observer) Watch(function, cgroup string, received bool) {
-	id, err := cgroupID(o.dir(cgroup))
+	id, err := cgroups.ID(o.dir(cgroup))
 	if err != nil {
 		o.Forget(cgroup) // it is gone
 		return
@@ -150,7 +151,7 @@ func (o *Observer) survey(f *function, cgroup string) survey {
 		inner := o.selected[filepath.Join("/", strings.TrimPrefix(dir, o.dir("/")))]
 		return inner != nil && inner.function != f
 	})
-	id, _ := cgroupID(dir) // 0, the whole function, on failure
+	id, _ := cgroups.ID(dir) // 0, the whole function, on failure
 	switch {
 	case err != nil:
 		f.logger.Error("cannot tell how requests reach the function", "cgroup", cgroup, "error", err)
@@ -210,7 +211,7 @@ func (o *Observer) Lookup(function, cgroup string, id trace.ID) bool {
 		return true
 	}
 	caller := func() uint64 {
-		id, _ := cgroupID(o.dir(cgroup)) // 0, the whole function, on failure
+		id, _ := cgroups.ID(o.dir(cgroup)) // 0, the whole function, on failure
 		return id
 	}
 	if f.excuses(caller) {
@@ -231,10 +232,10 @@ func (o *Observer) resurvey(f *function) {
 		return
 	}
 	o.mu.RLock()
-	cgroups := o.cgroupsOf(f)
+	paths := o.cgroupsOf(f)
 	o.mu.RUnlock()
 	listening := true
-	for _, cgroup := range cgroups {
+	for _, cgroup := range paths {
 		listening = o.survey(f, cgroup).tcp && listening
 	}
 	f.surveyDue = began.Add(surveyLife(listening, time.Since(began)))
@@ -278,13 +279,13 @@ func (o *Observer) function(name string) *function {
 	return o.functions[name]
 }
 
-func (o *Observer) cgroupsOf(f *function) (cgroups []string) {
+func (o *Observer) cgroupsOf(f *function) (paths []string) {
 	for cgroup, s := range o.selected {
 		if s.function == f {
-			cgroups = append(cgroups, cgroup)
+			paths = append(paths, cgroup)
 		}
 	}
-	return cgroups
+	return paths
 }
 
 // enclosing returns the tapped functions that have a cgroup above this one.

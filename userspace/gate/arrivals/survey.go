@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/linux/netns"
 )
 
@@ -41,21 +41,21 @@ func surveyLife(listening bool, took time.Duration) time.Duration {
 
 // takeSurvey looks at a cgroup and its descendants, but for those that skip names.
 func takeSurvey(dir string, skip func(dir string) bool) (survey, error) {
-	cgroups, pids, err := members(dir, skip)
+	ids, pids, err := members(dir, skip)
 	if err != nil {
 		return survey{}, err
 	}
 	var result survey
 	namespaces := map[uint64]*listening{}
 	for _, pid := range pids {
-		if err := result.addProcess("/proc/"+pid, cgroups, namespaces); err != nil && !isGone(err) {
-			return survey{}, fmt.Errorf("process %s: %w", pid, err)
+		if err := result.addProcess("/proc/"+strconv.Itoa(pid), ids, namespaces); err != nil && !isGone(err) {
+			return survey{}, fmt.Errorf("process %d: %w", pid, err)
 		}
 	}
 	return result, nil
 }
 
-func (s *survey) addProcess(proc string, cgroups map[uint64]bool, namespaces map[uint64]*listening) error {
+func (s *survey) addProcess(proc string, ids map[uint64]bool, namespaces map[uint64]*listening) error {
 	inodes, err := socketInodes(proc)
 	if err != nil {
 		return err
@@ -72,13 +72,13 @@ func (s *survey) addProcess(proc string, cgroups map[uint64]bool, namespaces map
 		}
 		namespaces[ns.Inode()] = found
 		for _, cgroup := range found.tcp {
-			if cgroups[cgroup] {
+			if ids[cgroup] {
 				s.tcp, s.served = true, s.served || found.served
 			}
 		}
 	}
 	for _, inode := range inodes {
-		if cgroup, ok := found.tcp[inode]; ok && !cgroups[cgroup] {
+		if cgroup, ok := found.tcp[inode]; ok && !ids[cgroup] {
 			s.inherited = true
 		}
 		s.unix = s.unix || found.unix[inode]
@@ -87,34 +87,17 @@ func (s *survey) addProcess(proc string, cgroups map[uint64]bool, namespaces map
 }
 
 // members returns the ids of the cgroups from dir down, and their processes.
-func members(dir string, skip func(string) bool) (cgroups map[uint64]bool, pids []string, err error) {
-	cgroups = map[uint64]bool{}
-	add := func(path string) error {
-		id, err := cgroupID(path)
-		if err != nil {
-			return err
+func members(top string, skip func(string) bool) (ids map[uint64]bool, pids []int, err error) {
+	ids = map[uint64]bool{}
+	err = cgroups.Walk(top, func(dir string, id uint64) error {
+		if dir != top && skip(dir) {
+			return fs.SkipDir
 		}
-		cgroups[id] = true
-		procs, err := os.ReadFile(filepath.Join(path, "cgroup.procs"))
-		if errors.Is(err, unix.EOPNOTSUPP) {
-			return nil // threaded: an ancestor lists its processes
-		}
-		pids = append(pids, strings.Fields(string(procs))...)
-		return err
-	}
-	err = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() {
-			if path != dir && skip(path) {
-				return fs.SkipDir
-			}
-			err = add(path)
-		}
-		if isGone(err) {
-			return nil
-		}
+		own, err := cgroups.WholeProcesses(dir)
+		ids[id], pids = true, append(pids, own...)
 		return err
 	})
-	return cgroups, pids, err
+	return ids, pids, err
 }
 
 func socketInodes(proc string) ([]uint64, error) {
@@ -137,15 +120,6 @@ func socketInodes(proc string) ([]uint64, error) {
 		}
 	}
 	return inodes, nil
-}
-
-// cgroupID returns the number by which the kernel knows a cgroup.
-func cgroupID(dir string) (uint64, error) {
-	var stat unix.Stat_t
-	if err := unix.Stat(dir, &stat); err != nil {
-		return 0, fmt.Errorf("stat %s: %w", dir, err)
-	}
-	return stat.Ino, nil
 }
 
 // isGone reports whether a process or cgroup ended while we looked at it.

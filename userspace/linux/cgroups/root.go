@@ -8,10 +8,7 @@ package cgroups
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -47,7 +44,7 @@ func Root(named string) (string, error) {
 			"or mount it beside v1 (mount -t cgroup2 none /sys/fs/cgroup/unified)")
 	}
 	for _, mount := range mounts {
-		if id, err := idOf(mount.Mountpoint); err == nil && id == hostRootID {
+		if id, err := ID(mount.Mountpoint); err == nil && id == hostRootID {
 			return mount.Mountpoint, nil
 		}
 	}
@@ -55,52 +52,18 @@ func Root(named string) (string, error) {
 		"mount the host's /sys/fs/cgroup, or name the root with --cgroup-root", mounts[0].Mountpoint)
 }
 
-func idOf(dir string) (uint64, error) {
+// ID returns the number by which the kernel knows the cgroup at dir.
+func ID(dir string) (uint64, error) {
 	var stat unix.Stat_t
 	if err := unix.Stat(dir, &stat); err != nil {
-		return 0, err
+		return 0, fmt.Errorf("stat %s: %w", dir, err)
 	}
 	if stat.Mode&unix.S_IFMT != unix.S_IFDIR {
-		return 0, unix.ENOTDIR
+		return 0, fmt.Errorf("stat %s: %w", dir, unix.ENOTDIR)
 	}
 	return stat.Ino, nil
 }
 
-// Processes returns the processes in the cgroup at dir, without its
-// descendants. One in another PID namespace is 0.
-func Processes(dir string) ([]int, error) {
-	pids, err := readIDs(dir, "cgroup.procs")
-	if errors.Is(err, unix.EOPNOTSUPP) { // a threaded cgroup
-		return Threads(dir)
-	}
-	return pids, err
-}
-
-// Threads is like Processes, for threads. A cgroup that is gone has none.
-func Threads(dir string) ([]int, error) { return readIDs(dir, "cgroup.threads") }
-
-func readIDs(dir, file string) ([]int, error) {
-	text, err := os.ReadFile(filepath.Join(dir, file))
-	if gone(err) {
-		return nil, nil
-	}
-	var ids []int
-	for field := range strings.FieldsSeq(string(text)) {
-		if id, err := strconv.Atoi(field); err == nil {
-			ids = append(ids, id)
-		}
-	}
-	return ids, err
-}
-
 func gone(err error) bool {
 	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOTDIR)
-}
-
-// Join moves the calling process into the cgroup at dir, making that if need be.
-func Join(dir string) error {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)
 }

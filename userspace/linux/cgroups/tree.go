@@ -41,9 +41,9 @@ type Tree struct {
 
 // NewTree returns a tree that is empty until the first Rescan.
 func NewTree(root string, observer Observer) (*Tree, error) {
-	id, err := idOf(root)
+	id, err := ID(root)
 	if err != nil {
-		return nil, fmt.Errorf("stat %s: %w", root, err)
+		return nil, err
 	}
 	t := &Tree{root: &Cgroup{ID: id, Path: "/", Dir: root}, observer: observer}
 	if t.handle, err = os.Open(root); err != nil {
@@ -82,12 +82,12 @@ func (t *Tree) Watch(changed func(path string)) {
 // RootGone reports whether the root has been removed, even if it was made anew.
 // It may run beside the other methods.
 func (t *Tree) RootGone() bool {
-	id, err := idOf(t.root.Dir)
+	id, err := ID(t.root.Dir)
 	return gone(err) || (err == nil && id != t.root.ID)
 }
 
 // Rescan brings the whole tree up to date.
-func (t *Tree) Rescan() error { return t.scan(t.root) }
+func (t *Tree) Rescan() error { return t.scan(nil, t.root.Dir) }
 
 // Refresh brings the cgroup at path, and its ancestors, up to date.
 func (t *Tree) Refresh(path string) error {
@@ -96,12 +96,14 @@ func (t *Tree) Refresh(path string) error {
 		if name == "" {
 			break
 		}
-		child, isNew, err := t.refresh(c, name)
-		if isNew {
-			return t.scan(child)
-		}
-		if child == nil {
+		dir := filepath.Join(c.Dir, name)
+		id, err := ID(dir)
+		if err != nil && !gone(err) {
 			return err
+		}
+		child := c.children[name]
+		if child == nil || child.ID != id {
+			return t.scan(c, dir)
 		}
 		c = child
 	}
@@ -137,58 +139,61 @@ func (c *Cgroup) walk(visit func(*Cgroup)) {
 	}
 }
 
-// refresh returns parent's child as it is now, or nil. A new one must be scanned.
-func (t *Tree) refresh(parent *Cgroup, name string) (child *Cgroup, isNew bool, err error) {
-	dir := filepath.Join(parent.Dir, name)
-	id, err := idOf(dir)
-	if err != nil && !gone(err) {
-		return nil, false, fmt.Errorf("stat %s: %w", dir, err)
-	}
-	if known := parent.children[name]; known != nil {
-		if known.ID == id {
-			return known, false, nil
+// scan brings the cgroup at top, and all below it, up to date. parent is nil
+// for the root.
+func (t *Tree) scan(parent *Cgroup, top string) error {
+	var unwatched error
+	found := map[string]*Cgroup{filepath.Dir(top): parent} // by directory
+	err := Walk(top, func(dir string, id uint64) error {
+		found[dir] = t.put(found[filepath.Dir(dir)], dir, id)
+		// The watch comes before the listing, so that no child falls between them.
+		if err := t.watcher.Add(dir); err != nil && !gone(err) {
+			unwatched = fmt.Errorf("watch %s (raise fs.inotify.max_user_watches): %w", dir, err)
 		}
-		t.remove(known)
-	}
+		return nil
+	})
 	if err != nil {
-		return nil, false, nil
+		return err // what the walk did not reach may still exist
 	}
-	child = &Cgroup{ID: id, Path: path.Join(parent.Path, name), Dir: dir, Parent: parent}
-	parent.children[name] = child
-	return child, true, nil
+	known := t.root
+	if parent != nil {
+		known = parent.children[filepath.Base(top)]
+	}
+	if known != nil {
+		t.prune(known, found)
+	}
+	return unwatched
 }
 
-func (t *Tree) scan(c *Cgroup) error {
+// put returns the cgroup with this id, which replaces any other of its name.
+func (t *Tree) put(parent *Cgroup, dir string, id uint64) *Cgroup {
+	c := t.root
+	if parent != nil {
+		name := filepath.Base(dir)
+		if known := parent.children[name]; known != nil && known.ID != id {
+			t.remove(known)
+		}
+		if parent.children[name] == nil {
+			parent.children[name] = &Cgroup{ID: id, Path: path.Join(parent.Path, name), Dir: dir, Parent: parent}
+		}
+		c = parent.children[name]
+	}
 	if c.children == nil {
 		c.children = map[string]*Cgroup{}
 		t.observer.Added(c)
 	}
-	// The watch comes before the listing, so that no child falls between them.
-	var errs []error
-	if err := t.watcher.Add(c.Dir); err != nil && !gone(err) {
-		errs = append(errs, fmt.Errorf("watch %s (raise fs.inotify.max_user_watches): %w", c.Dir, err))
+	return c
+}
+
+// prune removes the cgroups from c down that a scan has not found.
+func (t *Tree) prune(c *Cgroup, found map[string]*Cgroup) {
+	if c != t.root && found[c.Dir] != c {
+		t.remove(c)
+		return
 	}
-	entries, err := os.ReadDir(c.Dir)
-	if err != nil && !gone(err) {
-		errs = append(errs, err)
+	for _, child := range c.children {
+		t.prune(child, found)
 	}
-	names := map[string]bool{}
-	for name := range c.children {
-		names[name] = true
-	}
-	for _, entry := range entries {
-		if entry.IsDir() {
-			names[entry.Name()] = true
-		}
-	}
-	for name := range names {
-		child, _, err := t.refresh(c, name)
-		if child != nil {
-			err = t.scan(child)
-		}
-		errs = append(errs, err)
-	}
-	return errors.Join(errs...)
 }
 
 func (t *Tree) remove(c *Cgroup) {
