@@ -1,14 +1,6 @@
 package admin
 
-import (
-	"time"
-
-	"egress-guard/loader"
-	"egress-guard/policy"
-	"egress-guard/userspace/decide"
-	"egress-guard/userspace/gate"
-	"egress-guard/userspace/limiter/store"
-)
+import "time"
 
 // Status is the agent as it stands. Its JSON is what 'status --json' prints.
 type Status struct {
@@ -19,16 +11,16 @@ type Status struct {
 	// NotReady says why, if it is not.
 	NotReady string `json:"notReady,omitempty"`
 
-	CgroupRoot   string          `json:"cgroupRoot"`
-	PolicyDir    string          `json:"policyDir"`
-	MetricsAddr  string          `json:"metricsAddr"`
-	PolicyErrors []*policy.Error `json:"policyErrors"`
+	CgroupRoot   string        `json:"cgroupRoot"`
+	PolicyDir    string        `json:"policyDir"`
+	MetricsAddr  string        `json:"metricsAddr"`
+	PolicyErrors []PolicyError `json:"policyErrors"`
 	// Warnings are about no one function: a tie, a pod that is not known.
 	Warnings []string `json:"warnings,omitempty"`
 
-	TableEntries  int           `json:"tableEntries"`
-	TableCapacity int           `json:"tableCapacity"`
-	Store         *store.Status `json:"store,omitempty"`
+	TableEntries  int    `json:"tableEntries"`
+	TableCapacity int    `json:"tableCapacity"`
+	Store         *Store `json:"store,omitempty"`
 
 	Functions []Function `json:"functions"`
 }
@@ -48,14 +40,79 @@ type Function struct {
 	TracesFallback string `json:"tracesFallback,omitempty"`
 
 	// Selects has the policy's paths and globs, and Cgroups what they matched.
-	Selects    []string         `json:"selects,omitempty"`
-	Cgroups    []string         `json:"cgroups"`
-	Pods       []string         `json:"pods,omitempty"`
-	Namespaces []gate.Namespace `json:"namespaces"`
+	Selects    []string    `json:"selects,omitempty"`
+	Cgroups    []string    `json:"cgroups"`
+	Pods       []string    `json:"pods,omitempty"`
+	Namespaces []Namespace `json:"namespaces"`
 
 	OpenConnections int `json:"openConnections"`
 	// UnguardedConnections are open, and older than the policy or the agent.
-	UnguardedConnections int                  `json:"unguardedConnections"`
-	Kernel               loader.Tally         `json:"kernel"`
-	Stats                decide.FunctionStats `json:"stats"`
+	UnguardedConnections int   `json:"unguardedConnections"`
+	Kernel               Tally `json:"kernel"`
+	Stats                Stats `json:"stats"`
+}
+
+// A PolicyError is a fault in a policy file.
+type PolicyError struct {
+	File    string `json:"file"`
+	Line    int    `json:"line,omitempty"` // 0 for the file as a whole
+	Message string `json:"message"`
+}
+
+// Store says whether counts are being shared. It never holds the password.
+type Store struct {
+	Address string `json:"address"`
+	Up      bool   `json:"up"`
+	// Mode is standalone, sentinel or cluster, once the server has been reached.
+	Mode string `json:"mode,omitempty"`
+	// Error is why the server is away.
+	Error string `json:"error,omitempty"`
+	// Since is when Up last changed.
+	Since time.Time `json:"since"`
+}
+
+// Namespace is a network namespace in which a function has a process.
+type Namespace struct {
+	Inode uint64 `json:"inode"`
+	// Interfaces are those with the TC program, such as "eth0 (tcx)".
+	Interfaces []string `json:"interfaces"`
+	Error      string   `json:"error,omitempty"`
+}
+
+// Tally counts what the kernel did with a function's traffic that no agent saw.
+type Tally struct {
+	Direct      uint64 `json:"direct"`      // connections made while no agent ran
+	Denied      uint64 `json:"denied"`      // refused under onAgentDown: deny
+	Unguardable uint64 `json:"unguardable"` // connections that could not be steered
+	QUICRefused uint64 `json:"quicRefused"` // datagrams to port 443
+	RingFull    uint64 `json:"ringFull"`    // SYNs left to their retransmission
+}
+
+// Stats counts what this agent did with a function's requests.
+type Stats struct {
+	Function    string `json:"function"`
+	Allowed     uint64 `json:"allowed"`
+	Refused     uint64 `json:"refused"`
+	WouldRefuse uint64 `json:"wouldRefuse"`
+	Unmatched   uint64 `json:"unmatched"`
+	// MadeUp counts the requests whose trace never reached the function.
+	MadeUp uint64 `json:"madeUp,omitempty"`
+	// Connections are counted by protocol, and Limits by the limit that was hit.
+	Connections map[string]uint64 `json:"connections,omitempty"`
+	Limits      map[string]uint64 `json:"limits,omitempty"`
+	// Budgets has the budgets that some request was held against.
+	Budgets []Budget `json:"budgets,omitempty"`
+}
+
+// Budget is a function's use of one kind of budget, over all its rules.
+type Budget struct {
+	Budget string `json:"budget"`
+	// Peak is the most requests that one window has seen, those over budget included.
+	Peak int64 `json:"peak"`
+	// Latest is the same count for the window of the last request, and Limit
+	// the limit of that request's rule: -1 if unlimited.
+	Latest int64 `json:"latest"`
+	Limit  int64 `json:"limit"`
+	// Refusals counts the requests that it refused, or would have.
+	Refusals uint64 `json:"refusals"`
 }

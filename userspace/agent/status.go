@@ -31,7 +31,7 @@ func (a *agent) Status() admin.Status {
 	status := admin.Status{
 		Version: a.Version, PID: os.Getpid(), Started: a.started, Ready: true,
 		CgroupRoot: a.CgroupRoot, PolicyDir: a.PolicyDir, MetricsAddr: a.metrics.listener.Addr().String(),
-		PolicyErrors: append([]*policy.Error{}, a.roster.Policies().Errors...),
+		PolicyErrors: describeFaults(a.roster.Policies().Errors),
 		Warnings:     a.roster.Warnings(),
 		TableEntries: a.table.Len(), TableCapacity: a.table.Cap(),
 		Functions: []admin.Function{},
@@ -45,7 +45,7 @@ func (a *agent) Status() admin.Status {
 		status.Ready, status.NotReady = false, err.Error()
 	}
 	if a.store != nil {
-		status.Store = new(a.store.Status())
+		status.Store = new(admin.Store(a.store.Status()))
 	}
 	if a.pods != nil {
 		warn(a.pods.Err())
@@ -64,7 +64,7 @@ func (a *agent) Status() admin.Status {
 		function := describe(f)
 		function.TracesFallback = a.inbound.Fallback(f.Name)
 		function.OpenConnections, function.UnguardedConnections = a.steerer.OpenConnections(f.Name), unguarded[f.Name]
-		function.Kernel, function.Stats = tallies[f.Name], stats[f.Name]
+		function.Kernel, function.Stats = admin.Tally(tallies[f.Name]), describeStats(stats[f.Name])
 		status.Functions = append(status.Functions, function)
 	}
 	return status
@@ -74,12 +74,15 @@ func describe(f gate.Function) admin.Function {
 	function := admin.Function{
 		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe,
 		Waiting: len(f.Members) == 0, Reason: strings.Join(f.Problems, "; "),
-		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: append([]gate.Namespace{}, f.Namespaces...),
+		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: []admin.Namespace{},
 	}
 	if function.Waiting {
 		function.Reason = "waiting: no cgroup is selected yet"
 	}
 	function.Guarded = function.Reason == ""
+	for _, namespace := range f.Namespaces {
+		function.Namespaces = append(function.Namespaces, admin.Namespace(namespace))
+	}
 	for _, member := range f.Members {
 		if member.Top {
 			function.Cgroups = append(function.Cgroups, member.Path)
@@ -89,6 +92,25 @@ func describe(f gate.Function) admin.Function {
 		}
 	}
 	return function
+}
+
+func describeFaults(faults []*policy.Error) []admin.PolicyError {
+	described := make([]admin.PolicyError, len(faults))
+	for i, fault := range faults {
+		described[i] = admin.PolicyError(*fault)
+	}
+	return described
+}
+
+func describeStats(s decide.FunctionStats) admin.Stats {
+	stats := admin.Stats{
+		Function: s.Function, Allowed: s.Allowed, Refused: s.Refused, WouldRefuse: s.WouldRefuse,
+		Unmatched: s.Unmatched, MadeUp: s.MadeUp, Connections: s.Connections, Limits: s.Limits,
+	}
+	for _, budget := range s.Budgets {
+		stats.Budgets = append(stats.Budgets, admin.Budget(budget))
+	}
+	return stats
 }
 
 // noteScan logs the functions that have become unguarded, and drops the

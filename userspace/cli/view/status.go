@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"egress-guard/policy"
 	"egress-guard/userspace/admin"
 )
 
@@ -102,8 +103,8 @@ func notes(s *admin.Status, now time.Time) []string {
 		all = append(all, fmt.Sprintf("degraded: the store %s has been away for %s, so this node counts alone: %s",
 			s.Store.Address, span(now.Sub(s.Store.Since)), s.Store.Error))
 	}
-	for _, err := range s.PolicyErrors {
-		all = append(all, err.Error())
+	for _, fault := range s.PolicyErrors {
+		all = append(all, new(policy.Error(fault)).Error())
 	}
 	all = append(all, s.Warnings...)
 	for _, f := range s.Functions {

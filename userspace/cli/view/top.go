@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/decide"
 	"egress-guard/userspace/decide/callgraph"
 )
 
@@ -37,7 +36,7 @@ type TopFunction struct {
 	Requests          uint64  `json:"requests"`
 	Refusals          uint64  `json:"refusals"`
 	// Fullest is the budget that its latest window came closest to spending.
-	Fullest *decide.BudgetStats `json:"fullestBudget,omitempty"`
+	Fullest *admin.Budget `json:"fullestBudget,omitempty"`
 }
 
 // NewTop compares two samples. The functions being refused come first, and then
@@ -83,7 +82,7 @@ func topFunction(f admin.Function) TopFunction {
 	return row
 }
 
-func used(b *decide.BudgetStats) float64 { return float64(b.Latest) / float64(max(b.Limit, 1)) }
+func used(b *admin.Budget) float64 { return float64(b.Latest) / float64(max(b.Limit, 1)) }
 
 // Write shows the frame in at most height lines, or whole if height is 0.
 func (t Top) Write(w io.Writer, height int) error {

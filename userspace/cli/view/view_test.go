@@ -11,9 +11,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/decide"
 	"egress-guard/userspace/decide/callgraph"
-	"egress-guard/userspace/limiter/store"
 )
 
 var noon = time.Date(2030, 1, 1, 12, 0, 0, 0, time.UTC)
@@ -38,9 +36,9 @@ func wantText(t *testing.T, got string, wants ...string) {
 }
 
 func function(name string, allowed, refused uint64) admin.Function {
-	return admin.Function{Name: name, Guarded: true, Stats: decide.FunctionStats{
+	return admin.Function{Name: name, Guarded: true, Stats: admin.Stats{
 		Allowed: allowed, Refused: refused,
-		Budgets: []decide.BudgetStats{
+		Budgets: []admin.Budget{
 			{Budget: "local", Limit: 20, Peak: 23, Latest: 15, Refusals: refused},
 			{Budget: "global", Limit: 50, Peak: 30, Latest: 30},
 			{Budget: "total", Limit: policy.Unlimited, Peak: 90, Latest: 90},
@@ -51,8 +49,8 @@ func function(name string, allowed, refused uint64) admin.Function {
 func TestStatusSaysWhatNeedsAttention(t *testing.T) {
 	s := &admin.Status{
 		Started: noon, NotReady: "the agent is stopping",
-		PolicyErrors: []*policy.Error{{File: "b.yaml", Line: 3, Message: "bad"}},
-		Store:        &store.Status{Address: "store:6379", Error: "timeout", Since: noon},
+		PolicyErrors: []admin.PolicyError{{File: "b.yaml", Line: 3, Message: "bad"}},
+		Store:        &admin.Store{Address: "store:6379", Error: "timeout", Since: noon},
 		Functions: []admin.Function{
 			function("a", 7, 3),
 			{Name: "b", Waiting: true, Selects: []string{"/fn/b"}},
