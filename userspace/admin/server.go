@@ -108,3 +108,11 @@ func (s *Server) Close() {
 		_ = s.http.Close()
 	}
 }
+
+// Wait returns once no handler of a closed Server runs. Close alone gives up on
+// one that is slow.
+func (s *Server) Wait() {
+	if s != nil {
+		s.busy.Wait()
+	}
+}

@@ -61,7 +61,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(func() { _ = a.roster.Close() })
-	go a.followPods(podsChanged)
+	a.background(func() { a.followPods(podsChanged) })
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
 	a.steerer, err = gate.New(gate.Options{

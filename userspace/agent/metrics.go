@@ -1,15 +1,9 @@
 package agent
 
 import (
-	"fmt"
-	"net"
-
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 
-	"egress-guard/userspace/admin"
 	"egress-guard/userspace/decide"
-	"egress-guard/userspace/linux/netns"
 )
 
 var (
@@ -27,66 +21,11 @@ var (
 		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
 )
 
-// endpoint is the metrics address. It answers probes for as long as the process
-// lives, unless a successor takes its listener over.
-type endpoint struct {
-	listener  *net.TCPListener
-	inherited bool
-	registry  *prometheus.Registry
-	server    *admin.Server
-}
-
-// listenForMetrics takes the predecessor's listener if that is the one wanted,
-// so that the address is never refused. The predecessor answers on it until announce.
-func (a *agent) listenForMetrics(previous *predecessor) error {
-	own, err := netns.Own()
-	if err != nil {
-		return err
-	}
-	if previous != nil {
-		defer previous.metrics.Close()
-		if !a.MetricsAddrSet {
-			a.MetricsAddr = previous.MetricsAddr
-		}
-		a.metrics.inherited = previous.Namespace == own.Inode() && previous.MetricsAddr == a.MetricsAddr
-	}
-	var listener net.Listener
-	if a.metrics.inherited {
-		listener, err = net.FileListener(previous.metrics)
-	} else {
-		listener, err = net.Listen("tcp", a.MetricsAddr)
-	}
-	if err != nil {
-		return fmt.Errorf("%w; choose another --metrics-addr", err)
-	}
-	a.metrics.listener, a.metrics.registry = listener.(*net.TCPListener), prometheus.NewRegistry()
-	a.metrics.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	if !a.metrics.inherited {
-		a.serveMetrics()
-	}
-	return nil
-}
-
-func (a *agent) serveMetrics() {
-	a.metrics.server = admin.ServeMetrics(a.metrics.listener, a.metrics.registry, a.ready)
-}
-
-func (e *endpoint) close() {
-	e.server.Close()
-	if e.listener != nil {
-		_ = e.listener.Close()
-	}
-}
-
 // register exports the parts until they are closed.
 func (a *agent) register() {
-	parts := []prometheus.Collector{a.guard, a.inbound, (*collector)(a)}
+	a.metrics.export(a.guard, a.inbound, (*collector)(a))
 	if a.store != nil {
-		parts = append(parts, a.store)
-	}
-	for _, part := range parts {
-		a.metrics.registry.MustRegister(part)
-		a.onClose(func() { a.metrics.registry.Unregister(part) })
+		a.metrics.export(a.store)
 	}
 }
 

@@ -68,7 +68,8 @@ func (a *agent) checkPolicy(p *policy.Policy) error {
 func (a *agent) reload(set *policy.Set) {
 	previous := a.roster.Policies()
 	a.roster.Apply(set)
-	go a.succession.whileAlone(a.savePolicies) // a successor that hangs must not hold up the next reload
+	// A successor that hangs must not hold up the next reload.
+	a.background(func() { a.succession.WhileOwner(a.savePolicies) })
 	a.logFaults(set, previous)
 	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
 }

@@ -1,0 +1,61 @@
+package agent
+
+import (
+	"errors"
+
+	"egress-guard/userspace/agent/upgrade"
+)
+
+// newSuccession prepares to pass this agent's place on to the next.
+func (a *agent) newSuccession() *upgrade.Succession {
+	return upgrade.NewSuccession(upgrade.Estate{
+		Offer:          upgrade.Offer{Mark: a.Mark, Namespace: a.metrics.namespace, MetricsAddr: a.MetricsAddr},
+		Lock:           a.lock,
+		Metrics:        a.metrics.listener,
+		OpenBPFFS:      a.state.SharePins,
+		SnapshotTraces: a.inbound.Snapshot,
+		HandOverCounts: a.table.HandOver,
+	}, a, a.Logger)
+}
+
+// Pause implements [upgrade.Owner].
+func (a *agent) Pause() { a.steerer.Own(false) }
+
+// Resume implements [upgrade.Owner]. The successor may have replaced the
+// kernel's programs, so this agent puts its own back.
+func (a *agent) Resume() {
+	if err := a.datapath.Attach(a.CgroupRoot); err != nil {
+		a.fail(err)
+	}
+	a.steerer.Own(true)
+	a.clearLeftovers()
+}
+
+// Resign implements [upgrade.Owner].
+func (a *agent) Resign(tookMetrics bool) {
+	a.stopping.Store(true)
+	a.commands.Close()
+	if tookMetrics {
+		a.metrics.close()
+	}
+}
+
+// outlive closes a.alone once the predecessor, if any, has exited, and then
+// clears up after it.
+func (a *agent) outlive(previous *upgrade.Predecessor) {
+	if previous != nil {
+		defer previous.Close()
+		if !previous.AwaitExit(a.work) {
+			return
+		}
+	}
+	close(a.alone)
+	a.succession.WhileOwner(a.clearLeftovers)
+}
+
+// clearLeftovers removes what only agents that have exited had use for.
+func (a *agent) clearLeftovers() {
+	if err := errors.Join(a.datapath.ForgetOtherAgents(), a.steerer.RestoreLeftovers()); err != nil {
+		a.Logger.Warn("cannot clear up after another agent", "error", err)
+	}
+}
