@@ -3,15 +3,9 @@ package loader
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"time"
 	"unsafe"
-
-	"github.com/cilium/ebpf/ringbuf"
-	"golang.org/x/sys/unix"
 )
 
 // Tuple is one direction of a connection. IPv4 addresses are not mapped.
@@ -43,57 +37,17 @@ type Handler interface {
 
 // ReadEvents feeds h until ctx ends.
 func (d *Datapath) ReadEvents(ctx context.Context, h Handler) error {
-	ring, err := ringbuf.NewReader(d.objects.Events)
+	events, err := openRing(d.objects.Events)
 	if err != nil {
 		return fmt.Errorf("open the event ring: %w", err)
 	}
-	defer ring.Close()
+	defer events.close()
 
-	// The reader would wait in a system call, and keep the goroutines that h
-	// starts from running until the scheduler notices. So it never waits, and
-	// the runtime's own poller does.
-	ring.SetDeadline(time.Unix(1, 0))
-	file, err := pollable(d.objects.Events.FD())
+	err = events.follow(ctx, func(sample []byte) { dispatch((*steerEvent)(unsafe.Pointer(&sample[0])), h) })
 	if err != nil {
-		return fmt.Errorf("open the event ring: %w", err)
+		return fmt.Errorf("read the event ring: %w", err)
 	}
-	defer file.Close()
-	defer context.AfterFunc(ctx, func() { _ = file.Close() })()
-	raw, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-
-	var (
-		record  ringbuf.Record
-		readErr error
-	)
-	err = raw.Read(func(uintptr) (done bool) {
-		for ring.AvailableBytes() > 0 && ctx.Err() == nil {
-			if err := ring.ReadInto(&record); err == nil {
-				dispatch((*steerEvent)(unsafe.Pointer(&record.RawSample[0])), h)
-			} else if !errors.Is(err, os.ErrDeadlineExceeded) {
-				readErr = err
-				return true
-			}
-		}
-		return false
-	})
-	if ctx.Err() != nil {
-		return nil
-	}
-	return fmt.Errorf("read the event ring: %w", errors.Join(err, readErr))
-}
-
-func pollable(fd int) (*os.File, error) {
-	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.SetNonblock(dup, true); err != nil {
-		return nil, errors.Join(err, unix.Close(dup))
-	}
-	return os.NewFile(uintptr(dup), "events"), nil
+	return nil
 }
 
 func dispatch(e *steerEvent, h Handler) {

@@ -7,14 +7,11 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
-	"os"
 	"time"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
-	"github.com/cilium/ebpf/ringbuf"
-	"golang.org/x/sys/unix"
 )
 
 // InboundFlow names the inbound direction of an accepted connection.
@@ -41,12 +38,8 @@ type InboundSegment struct {
 //
 // Wait may run beside the other methods, which must not run beside each other.
 type InboundTap struct {
-	objects inboundObjects
-	reader  *ringbuf.Reader
-	record  ringbuf.Record
-	// The ring once more, for the runtime's poller. Waiting in the reader
-	// would hold its lock, and keep Drain out.
-	pollable *os.File
+	objects  inboundObjects
+	segments *ring
 }
 
 // NewInboundTap loads a tap that is attached to nothing yet.
@@ -55,26 +48,10 @@ func NewInboundTap() (_ *InboundTap, err error) {
 	if err := loadInboundObjects(&t.objects, nil); err != nil {
 		return nil, fmt.Errorf("load inbound program: %w", err)
 	}
-	defer func() {
-		if err != nil {
-			_ = t.Close()
-		}
-	}()
-
-	if t.reader, err = ringbuf.NewReader(t.objects.Segments); err != nil {
+	if t.segments, err = openRing(t.objects.Segments); err != nil {
+		closeAll(&t.objects)
 		return nil, fmt.Errorf("open inbound ring: %w", err)
 	}
-	t.reader.SetDeadline(time.Unix(1, 0)) // never block
-
-	fd, err := unix.FcntlInt(uintptr(t.objects.Segments.FD()), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("duplicate inbound ring: %w", err)
-	}
-	if err := unix.SetNonblock(fd, true); err != nil {
-		_ = unix.Close(fd)
-		return nil, fmt.Errorf("poll inbound ring: %w", err)
-	}
-	t.pollable = os.NewFile(uintptr(fd), "inbound ring")
 	return t, nil
 }
 
@@ -131,59 +108,17 @@ func (f InboundFlow) key() inboundFlow {
 // Wait returns when the ring needs emptying, or after the timeout. A few
 // segments do not end the wait. After Close it returns an error.
 func (t *InboundTap) Wait(timeout time.Duration) error {
-	raw, err := t.pollable.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if err := t.pollable.SetReadDeadline(time.Now().Add(timeout)); err != nil {
-		return err
-	}
-	// The poller forgets wake-ups from before this call. That is harmless:
-	// the kernel repeats them with each segment while the ring stays filled.
-	woken := false
-	err = raw.Read(func(uintptr) bool {
-		done := woken
-		woken = true
-		return done
-	})
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil
-	}
-	return err
+	// A wake-up from before this call is missed. That is harmless: the kernel
+	// repeats it with each segment while the ring stays filled.
+	return t.segments.wait(timeout)
 }
 
 // Drain visits every segment that arrived before the call, and does not block.
 // The payload is valid only during the visit. It returns how many segments
 // the kernel has had no room to report, since the tap was loaded.
 func (t *InboundTap) Drain(visit func(InboundSegment)) (lost uint64, err error) {
-	const headerSize = unsafe.Sizeof(inboundSegment{})
-
-	// Counting down keeps a flood from holding the caller here.
-	for left := t.reader.AvailableBytes(); left > 0; {
-		if err := t.reader.ReadInto(&t.record); err != nil {
-			return 0, fmt.Errorf("read inbound ring: %w", err)
-		}
-		sample := t.record.RawSample
-		left -= unix.BPF_RINGBUF_HDR_SZ + len(sample)
-
-		header := (*inboundSegment)(unsafe.Pointer(&sample[:headerSize][0]))
-		segment := InboundSegment{
-			Flow: InboundFlow{
-				Cgroup:      header.Flow.Cgroup,
-				Source:      netip.AddrPortFrom(netip.AddrFrom16(header.Flow.Source).Unmap(), header.Flow.SourcePort),
-				Destination: netip.AddrPortFrom(netip.AddrFrom16(header.Flow.Destination).Unmap(), header.Flow.DestinationPort),
-			},
-			Seq:      header.Seq,
-			Length:   header.Length,
-			Expected: header.Expected,
-			Opens:    header.Opens,
-			Closes:   header.Closes,
-			Resets:   header.Resets,
-		}
-		if header.Copied {
-			segment.Payload = sample[headerSize:][:header.Length]
-		}
-		visit(segment)
+	if err := t.segments.drain(func(sample []byte) { visit(decodeSegment(sample)) }); err != nil {
+		return 0, fmt.Errorf("read inbound ring: %w", err)
 	}
 	if err := t.objects.Lost.Get(&lost); err != nil {
 		return 0, fmt.Errorf("read inbound losses: %w", err)
@@ -191,14 +126,28 @@ func (t *InboundTap) Drain(visit func(InboundSegment)) (lost uint64, err error) 
 	return lost, nil
 }
 
-// Close frees the tap. The caller closes what Attach returned.
-func (t *InboundTap) Close() error {
-	var errs []error
-	if t.pollable != nil {
-		errs = append(errs, t.pollable.Close())
+func decodeSegment(sample []byte) InboundSegment {
+	const headerSize = unsafe.Sizeof(inboundSegment{})
+
+	header := (*inboundSegment)(unsafe.Pointer(&sample[:headerSize][0]))
+	segment := InboundSegment{
+		Flow: InboundFlow{
+			Cgroup:      header.Flow.Cgroup,
+			Source:      netip.AddrPortFrom(netip.AddrFrom16(header.Flow.Source).Unmap(), header.Flow.SourcePort),
+			Destination: netip.AddrPortFrom(netip.AddrFrom16(header.Flow.Destination).Unmap(), header.Flow.DestinationPort),
+		},
+		Seq:      header.Seq,
+		Length:   header.Length,
+		Expected: header.Expected,
+		Opens:    header.Opens,
+		Closes:   header.Closes,
+		Resets:   header.Resets,
 	}
-	if t.reader != nil {
-		errs = append(errs, t.reader.Close())
+	if header.Copied {
+		segment.Payload = sample[headerSize:][:header.Length]
 	}
-	return errors.Join(append(errs, t.objects.Close())...)
+	return segment
 }
+
+// Close frees the tap. The caller closes what Attach returned.
+func (t *InboundTap) Close() error { return errors.Join(t.segments.close(), t.objects.Close()) }

@@ -1,0 +1,110 @@
+package loader
+
+import (
+	"context"
+	"errors"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
+	"golang.org/x/sys/unix"
+)
+
+// A ring reads a BPF ring buffer, and waits for it in the runtime's poller.
+//
+// A [ringbuf.Reader] would wait in a system call, with its lock held. That
+// keeps other readers out, and the goroutines that the last record started do
+// not run until the scheduler notices. So here the Reader never waits.
+//
+// wait may run beside drain. No other two methods may run beside each other,
+// except that close ends a wait.
+type ring struct {
+	reader *ringbuf.Reader
+	record ringbuf.Record
+
+	file   *os.File // a second descriptor of the map
+	poller syscall.RawConn
+}
+
+// longAgo is a deadline that has always passed.
+var longAgo = time.Unix(1, 0)
+
+func openRing(m *ebpf.Map) (*ring, error) {
+	file, err := pollable(m.FD())
+	if err != nil {
+		return nil, err
+	}
+	poller, err := file.SyscallConn()
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	reader, err := ringbuf.NewReader(m)
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	reader.SetDeadline(longAgo)
+	return &ring{reader: reader, file: file, poller: poller}, nil
+}
+
+func pollable(fd int) (*os.File, error) {
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.SetNonblock(dup, true); err != nil {
+		return nil, errors.Join(err, unix.Close(dup))
+	}
+	return os.NewFile(uintptr(dup), "ring"), nil
+}
+
+func (r *ring) close() error { return errors.Join(r.file.Close(), r.reader.Close()) }
+
+// drain visits every record that was written before the call, and does not
+// block. A sample is valid only during its visit.
+func (r *ring) drain(visit func(sample []byte)) error {
+	// Counting down keeps a flood from holding the caller here.
+	for left := r.reader.AvailableBytes(); left > 0; {
+		if err := r.reader.ReadInto(&r.record); err != nil {
+			return ignore(err, os.ErrDeadlineExceeded) // the ring is empty
+		}
+		padded := (len(r.record.RawSample) + 7) &^ 7
+		left -= unix.BPF_RINGBUF_HDR_SZ + padded
+		visit(r.record.RawSample)
+	}
+	return nil
+}
+
+// follow visits each record as it comes, until ctx ends.
+func (r *ring) follow(ctx context.Context, visit func(sample []byte)) error {
+	defer context.AfterFunc(ctx, func() { _ = r.file.SetReadDeadline(longAgo) })()
+
+	var readErr error
+	pollErr := r.poller.Read(func(uintptr) (done bool) {
+		// The kernel wakes only a reader that has caught up, so leave nothing.
+		for r.reader.AvailableBytes() > 0 && readErr == nil && ctx.Err() == nil {
+			readErr = r.drain(visit)
+		}
+		return readErr != nil
+	})
+	if ctx.Err() != nil {
+		return nil
+	}
+	return errors.Join(pollErr, readErr)
+}
+
+// wait returns at the kernel's next wake-up, or after the timeout. It does not
+// see a wake-up from before the call. After close it returns an error.
+func (r *ring) wait(timeout time.Duration) error {
+	if err := r.file.SetReadDeadline(time.Now().Add(timeout)); err != nil {
+		return err
+	}
+	// The poller calls once before it waits, and again when it is woken.
+	calls := 0
+	err := r.poller.Read(func(uintptr) (done bool) {
+		calls++
+		return calls > 1
+	})
+	return ignore(err, os.ErrDeadlineExceeded)
+}
