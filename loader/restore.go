@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"strconv"
 
+	"github.com/google/renameio/v2"
+
 	"egress-guard/userspace/linux/netns"
 )
 
@@ -46,13 +48,11 @@ func (f recordFile) update(change func(*record)) error {
 	if err != nil || bytes.Equal(raw, old) {
 		return err
 	}
-	if err := os.MkdirAll(filepath.Dir(string(f)), 0o700); err != nil {
+	dir := filepath.Dir(string(f))
+	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	if err := os.WriteFile(string(f)+".new", raw, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(string(f)+".new", string(f))
+	return renameio.WriteFile(string(f), raw, 0o600, renameio.WithTempDir(dir))
 }
 
 // Restore puts a namespace back as it was before any agent prepared it.
