@@ -71,7 +71,7 @@ type failure struct {
 
 func newNamespaces(options *Options) (*namespaces, error) {
 	m := &namespaces{Options: options, all: map[uint64]*namespace{}}
-	ns, err := netns.Open("/proc/self/ns/net")
+	ns, err := netns.OpenOwn()
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +92,7 @@ func (m *namespaces) acquire(cookie uint64, lease *functions.Lease) (*namespace,
 		}
 		paths := make([]string, len(threads))
 		for i, thread := range threads {
-			paths[i] = namespacePath(thread)
+			paths[i] = netns.Path(thread)
 		}
 		if ns := netns.Search(paths, []uint64{cookie})[cookie]; ns != nil {
 			return ns, nil
@@ -117,8 +117,6 @@ func (m *namespaces) adopt(ns *netns.Namespace) (*namespace, error) {
 		return taken, nil
 	})
 }
-
-func namespacePath(pid int) string { return fmt.Sprintf("/proc/%d/ns/net", pid) }
 
 func (m *namespaces) prepare(cookie uint64, function string, open func() (*netns.Namespace, error)) (*namespace, error) {
 	for {

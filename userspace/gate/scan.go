@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -25,7 +26,11 @@ const (
 // Function is a function of the roster, and where a scan found it.
 type Function struct {
 	functions.Function
+	// Namespaces are those of the function that the agent holds, by inode.
 	Namespaces []Namespace
+
+	// processes has one process for the inode of each namespace, held or not.
+	processes map[uint64]int
 }
 
 // Namespace is a network namespace in which a function has a process.
@@ -36,11 +41,12 @@ type Namespace struct {
 	Error      string   `json:"error,omitempty"`
 }
 
-// Follow scans until ctx ends, and reports each result.
+// Follow scans until ctx ends, prepares the new namespaces that it finds, and
+// reports each result.
 func (s *Steerer) Follow(ctx context.Context, report func([]Function)) {
 	for {
 		start := time.Now()
-		report(s.Scan())
+		report(s.scanAndPrepare())
 		// A large node is scanned less often: no call depends on it.
 		pause := min(max(scanInterval, 100*time.Since(start)), 5*scanInterval)
 		if s.namespaces.owned.Load() {
@@ -54,58 +60,83 @@ func (s *Steerer) Follow(ctx context.Context, report func([]Function)) {
 	}
 }
 
-// Scan finds the namespaces that functions run in, and prepares the new ones.
+// Scan finds the namespaces that functions run in now, and changes nothing. A
+// namespace that is too new to be prepared is left out. It is guarded all the
+// same, because its first SYN waits until it is prepared.
 func (s *Steerer) Scan() []Function {
-	var (
-		functions []Function
-		inodes    [][]uint64         // of each function
-		process   = map[uint64]int{} // one in each namespace
-	)
-	for _, f := range s.Roster.Functions() {
-		var own []uint64
+	found := locate(s.Roster.Functions(), s.Datapath.OwnCgroup())
+	s.namespaces.describe(found)
+	return found
+}
+
+func (s *Steerer) scanAndPrepare() []Function {
+	found := locate(s.Roster.Functions(), s.Datapath.OwnCgroup())
+	s.namespaces.visit(found)
+	s.namespaces.describe(found)
+	return found
+}
+
+// locate finds the namespaces of each function's processes.
+func locate(all []functions.Function, agentCgroup uint64) []Function {
+	found := make([]Function, len(all))
+	for i, function := range all {
+		f := &found[i]
+		f.Function, f.processes = function, map[uint64]int{}
+		f.Problems = slices.Clone(f.Problems) // others may be reading the original
 		for _, member := range f.Members {
 			pids, err := cgroups.Processes(member.Dir)
 			switch {
 			case err != nil:
 				f.Problems = append(f.Problems, err.Error())
-			case member.ID == s.Datapath.OwnCgroup() && (member.Top || len(pids) > 1):
+			case member.ID == agentCgroup && (member.Top || len(pids) > 1):
 				f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s is the agent's own, which is never steered", member.Path))
 			case slices.Contains(pids, 0):
 				f.Problems = append(f.Problems, fmt.Sprintf("the processes of cgroup %s are not visible; "+
 					"the agent must run in the host's PID namespace", member.Path))
 			}
 			for _, pid := range pids {
-				if inode, err := netns.InodeAt(namespacePath(pid)); err == nil && !slices.Contains(own, inode) {
-					own = append(own, inode)
-					process[inode] = pid
+				if inode, err := netns.InodeAt(netns.Path(pid)); err == nil && f.processes[inode] == 0 {
+					f.processes[inode] = pid
 				}
 			}
 		}
-		slices.Sort(own)
-		functions, inodes = append(functions, Function{Function: f}), append(inodes, own)
 	}
+	return found
+}
 
-	s.namespaces.visit(process)
-	reports, failures := s.namespaces.report()
-	for i := range functions {
-		f := &functions[i]
-		for _, inode := range inodes[i] {
-			if report, ok := reports[inode]; ok {
+// processesOf returns one process for the inode of each of the functions' namespaces.
+func processesOf(found []Function) map[uint64]int {
+	processes := map[uint64]int{}
+	for _, f := range found {
+		maps.Copy(processes, f.processes)
+	}
+	return processes
+}
+
+// describe adds to each function what is attached in its namespaces, and what
+// has failed there.
+func (m *namespaces) describe(found []Function) {
+	reports, failures := m.report()
+	for i := range found {
+		f := &found[i]
+		for _, inode := range slices.Sorted(maps.Keys(f.processes)) {
+			report, held := reports[inode]
+			if held {
 				f.Namespaces = append(f.Namespaces, report)
-				if report.Error != "" {
-					f.Problems = append(f.Problems, fmt.Sprintf("network namespace %d: %s", inode, report.Error))
-				}
+			}
+			if report.Error != "" {
+				f.Problems = append(f.Problems, fmt.Sprintf("network namespace %d: %s", inode, report.Error))
 			}
 		}
 		if err := failures[f.Name]; err != nil && len(f.Problems) == 0 {
 			f.Problems = append(f.Problems, err.Error())
 		}
 	}
-	return functions
 }
 
-// visit notes that these namespaces are in use, and prepares the new ones.
-func (m *namespaces) visit(process map[uint64]int) {
+// visit notes that the functions' namespaces are in use, and prepares the new ones.
+func (m *namespaces) visit(found []Function) {
+	process := processesOf(found)
 	m.mu.Lock()
 	for _, n := range m.all {
 		if _, ok := process[n.inode]; ok {
@@ -120,7 +151,7 @@ func (m *namespaces) visit(process map[uint64]int) {
 	var preparing sync.WaitGroup
 	for _, pid := range process {
 		preparing.Go(func() {
-			ns, err := netns.Open(namespacePath(pid))
+			ns, err := netns.Open(netns.Path(pid))
 			if err != nil {
 				return // it has ended
 			}

@@ -7,8 +7,8 @@
 // refuses or is unreachable, it says so in the destination's name; if it is
 // silent, so is the agent.
 //
-// A namespace is prepared when its first SYN arrives or a scan finds a function
-// in it, whichever is first, and is let go soon after the last has left.
+// A namespace is prepared when its first SYN arrives or [Steerer.Follow] finds a
+// function in it, whichever is first, and is let go soon after the last has left.
 package gate
 
 import (
@@ -74,7 +74,7 @@ func New(options Options) (*Steerer, error) {
 		return nil, err
 	}
 	s.dials, s.stopDials = context.WithCancel(context.Background())
-	s.Scan()
+	s.scanAndPrepare()
 	return s, nil
 }
 

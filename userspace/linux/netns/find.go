@@ -21,7 +21,7 @@ func Find(cookies []uint64) (map[uint64]*Namespace, error) {
 	if len(cookies) == 0 {
 		return nil, nil
 	}
-	paths, err := filepath.Glob("/proc/[0-9]*/ns/net")
+	paths, err := filepath.Glob(procPath("[0-9]*"))
 	if err != nil {
 		return nil, err
 	}

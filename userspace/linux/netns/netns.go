@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"strconv"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -27,10 +28,18 @@ func init() { runtime.LockOSThread() }
 
 // Own returns the namespace that the process started in. Do not close it.
 var Own = sync.OnceValues(func() (*Namespace, error) {
-	return Open("/proc/thread-self/ns/net")
+	return Open(procPath("thread-self"))
 })
 
-// Open opens the namespace at path, such as /proc/PID/ns/net or a bind mount.
+// OpenOwn is like Own, but the caller closes the result.
+func OpenOwn() (*Namespace, error) { return Open(procPath("self")) }
+
+// Path returns the path of the namespace that a process or a thread is in.
+func Path(pid int) string { return procPath(strconv.Itoa(pid)) }
+
+func procPath(process string) string { return "/proc/" + process + "/ns/net" }
+
+// Open opens the namespace at path, which is a [Path] or a bind mount.
 func Open(path string) (*Namespace, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -51,7 +60,7 @@ func New() (*Namespace, error) {
 		return nil, fmt.Errorf("make network namespace: %w", err)
 	}
 	defer leave()
-	return Open("/proc/thread-self/ns/net")
+	return Open(procPath("thread-self"))
 }
 
 // Close lets go of the namespace.
