@@ -47,3 +47,34 @@ func TestCloseAnswersAConnectionThatWasAccepted(t *testing.T) {
 		}
 	})
 }
+
+// slowAgent has no status until its channel is closed.
+type slowAgent chan struct{}
+
+func (a slowAgent) Status() Status { <-a; return Status{} }
+
+func TestWaitOutlastsACommandThatCloseGaveUpOn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		listener, agent := &pipeListener{conns: make(chan net.Conn)}, make(slowAgent)
+		server := ServeCommands(listener, agent, nil)
+		command, accepted := net.Pipe()
+		defer command.Close()
+		listener.conns <- accepted
+		io.WriteString(command, "GET /status HTTP/1.1\r\nHost: agent\r\n\r\n")
+		synctest.Wait()
+		server.Close()
+
+		returned := false
+		go func() {
+			server.Wait()
+			returned = true
+		}()
+		if synctest.Wait(); returned {
+			t.Error("Wait returned while the command ran")
+		}
+		close(agent)
+		if synctest.Wait(); !returned {
+			t.Error("Wait did not return after the command")
+		}
+	})
+}
