@@ -7,11 +7,13 @@ SHELL := bash
 MAKEFLAGS += --no-print-directory
 
 BINARY := bin/egress-guard
+RACE_BINARY := bin/egress-guard-race
 VERSION ?= $(shell git describe --tags --dirty 2>/dev/null || echo devel)
 COMMIT ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null || echo unknown)
 LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
 
 FUZZTIME ?= 30s
+FUZZCASES ?= 2000
 SOAKTIME ?= 15m
 BENCHFLAGS ?=
 VMFLAGS ?=
@@ -29,6 +31,8 @@ TOOLS := scripts/install-tools.sh
 
 UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
 OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
+RACE_E2E_FILES := $(addprefix tests/e2e/,upgrade_test.go reload_test.go exit_test.go)
+RACE_E2E_TESTS = $(shell grep -hoP '^func \KTest\w+' $(RACE_E2E_FILES) | paste -sd '|')
 BUILD_TAGS := outside,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 
@@ -64,9 +68,11 @@ test-outside: build ## Test with real runtimes, servers and conformance suites
 	$(GO_TEST_AS_ROOT) -tags outside $(OUTSIDE_PACKAGES)
 
 .PHONY: test-race
-test-race: ## Run the unit tests under the race detector
+test-race: ## Run the unit, upgrade, reload and exit tests under the race detector
 	$(TOOLS) race
 	CGO_ENABLED=1 go test -race $(UNIT_PACKAGES)
+	CGO_ENABLED=1 go build -race -o $(RACE_BINARY) ./cmd/egress-guard
+	EGRESS_GUARD_TEST_BINARY='$(CURDIR)/$(RACE_BINARY)' $(GO_TEST_AS_ROOT) ./tests/e2e -run '^($(RACE_E2E_TESTS))$$'
 
 .PHONY: test-vm
 test-vm: build ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
@@ -79,7 +85,7 @@ test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
 	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
-bench: bench-proxy bench-limiter bench-inbound ## Run every benchmark; see docs/performance.md
+bench: bench-proxy bench-limiter bench-inbound bench-control ## Run every benchmark; see docs/performance.md
 
 .PHONY: bench-proxy
 bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
@@ -98,12 +104,18 @@ bench-inbound: build ## Measure what traces: received adds to an inbound request
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestInboundCost$$' -args $(BENCHFLAGS)
 
+.PHONY: bench-control
+bench-control: build ## Measure what reloads, pod churn and top add to another function's calls
+	$(TOOLS) bench
+	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestControlPlaneCost$$' -args $(BENCHFLAGS)
+
 .PHONY: soak
 soak: build ## Run one agent through reloads and container churn for SOAKTIME
 	$(GO_TEST_AS_ROOT) -tags soak -timeout 0 -v ./tests/soak -duration $(SOAKTIME)
 
 .PHONY: fuzz
-fuzz: ## Run every fuzz target for FUZZTIME
+fuzz: ## Run every property test on FUZZCASES fresh cases, and every fuzz target for FUZZTIME
+	scripts/properties.sh $(FUZZCASES)
 	scripts/fuzz.sh $(FUZZTIME)
 
 .PHONY: generate

@@ -50,8 +50,15 @@ func (n *Node) LaunchCommand(cmd *exec.Cmd) *Agent {
 	n.t.Helper()
 	agent := &Agent{Process: spawn(n.t, cmd, n.Host, n.MakeCgroup(AgentCgroup)), node: n}
 	n.t.Cleanup(func() {
-		if logs := agent.Logs(); strings.Contains(logs, "\ngoroutine ") {
-			n.t.Errorf("the agent panicked:\n%s", logs[:min(len(logs), 8<<10)])
+		const keep = 8 << 10
+		logs := agent.Logs()
+		if strings.Contains(logs, "\ngoroutine ") {
+			n.t.Errorf("the agent panicked:\n%s", logs[:min(len(logs), keep)])
+		}
+		// An agent built with -race goes on after a report, and one that is killed
+		// has no exit code to show it.
+		if _, report, found := strings.Cut(logs, "WARNING: DATA RACE"); found {
+			n.t.Errorf("the agent has a data race:%s", report[:min(len(report), keep)])
 		}
 	})
 	return agent
