@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/google/renameio/v2"
+
 	"egress-guard/policy"
 	"egress-guard/userspace/proxy/ca"
 )
@@ -107,13 +109,9 @@ func (a *agent) inheritPolicies() error {
 
 // savePolicies keeps the last good policies for the next agent.
 func (a *agent) savePolicies() {
-	path := filepath.Join(a.StateDir, policiesFile)
 	raw, err := json.Marshal(a.policies.LastGood())
 	if err == nil {
-		err = os.WriteFile(path+".new", raw, 0o600)
-	}
-	if err == nil {
-		err = os.Rename(path+".new", path)
+		err = renameio.WriteFile(filepath.Join(a.StateDir, policiesFile), raw, 0o600, renameio.WithTempDir(a.StateDir))
 	}
 	if err != nil {
 		a.Logger.Warn("cannot save the last good policies", "error", err)

@@ -4,8 +4,11 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+
+	"github.com/google/renameio/v2"
 )
 
 // savedFile lets an agent that starts while the API server is away guard the
@@ -37,22 +40,13 @@ func (p *Pods) save() error {
 		return nil
 	}
 	p.mu.Lock()
-	data, err := json.Marshal(p.pods)
+	pods := maps.Clone(p.pods)
 	p.mu.Unlock()
+	data, err := json.Marshal(pods)
 	if err != nil {
 		return err
 	}
-	// Two agents write during an upgrade, so each needs a file of its own to rename.
-	f, err := os.CreateTemp(p.opts.StateDir, savedFile+".*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name())
-	_, err = f.Write(data)
-	if err := errors.Join(err, f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), filepath.Join(p.opts.StateDir, savedFile))
+	return renameio.WriteFile(filepath.Join(p.opts.StateDir, savedFile), data, 0o600, renameio.WithTempDir(p.opts.StateDir))
 }
 
 // RemoveSaved deletes what agents have saved of pods in a state directory.
