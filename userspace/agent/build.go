@@ -46,13 +46,12 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		a.onClose(a.store.Close)
 		deciding.Limiter = a.store
 	}
-	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Logger: a.Logger, OnSelect: a.observeInbound}
-	podsChanged, err := a.watchPods(ctx, set)
-	if err != nil {
+	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Arrivals: a.inbound, Logger: a.Logger}
+	if err := a.watchPods(ctx, set); err != nil {
 		return err
 	}
 	if a.pods != nil {
-		deciding.OnRefusal, selecting.SelectPod = a.pods.Refused, a.pods.Select
+		deciding.OnRefusal, selecting.Pods = a.pods.Refused, a.pods
 	}
 
 	a.guard = decide.New(deciding)
@@ -61,7 +60,6 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(func() { _ = a.roster.Close() })
-	a.background(func() { a.followPods(podsChanged) })
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
 	a.steerer, err = gate.New(gate.Options{
@@ -73,12 +71,4 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	}
 	a.onClose(a.steerer.Close)
 	return nil
-}
-
-func (a *agent) observeInbound(cgroup string, s policy.Selection) {
-	if s.Policy == nil {
-		a.inbound.Forget(cgroup)
-	} else {
-		a.inbound.Watch(s.Function, cgroup, s.Policy.ReceivedTraces)
-	}
 }

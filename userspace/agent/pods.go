@@ -12,44 +12,28 @@ import (
 // with the pods that the last agent knew.
 const syncPatience = 10 * time.Second
 
-// watchPods starts a.pods if there is a node to watch. The channel tells of changes.
-func (a *agent) watchPods(ctx context.Context, set *policy.Set) (<-chan struct{}, error) {
+// watchPods starts a.pods if there is a node to watch.
+func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
 	if a.NodeName == "" {
-		return nil, nil
+		return nil
 	}
-	changed := make(chan struct{}, 1)
 	var err error
 	a.pods, err = kube.Start(a.work, kube.Options{
 		NodeName: a.NodeName, Kubeconfig: a.Kubeconfig, DaemonSet: a.DaemonSet,
 		CgroupRoot: a.CgroupRoot, StateDir: a.StateDir, Logger: a.Logger,
-		Changed: func() {
-			select {
-			case changed <- struct{}{}:
-			default:
-			}
-		},
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
+	a.background(a.pods.Wait)
+
 	ctx, cancel := context.WithTimeout(ctx, syncPatience)
 	defer cancel()
 	for set.HasPods() && !a.pods.Synced() && ctx.Err() == nil {
 		select {
-		case <-changed:
+		case <-a.pods.Changed():
 		case <-ctx.Done():
 		}
 	}
-	return changed, nil
-}
-
-func (a *agent) followPods(changed <-chan struct{}) {
-	for {
-		select {
-		case <-changed:
-			a.roster.Reclassify()
-		case <-a.work.Done():
-			return
-		}
-	}
+	return nil
 }

@@ -144,13 +144,25 @@ func (n *node) start() *node {
 	}
 	n.Pods, err = start(n.t.Context(), Options{
 		NodeName: "node-1", CgroupRoot: n.dir + "/cgroup", StateDir: n.dir, DaemonSet: "system/guard",
-		Logger: slog.New(slog.DiscardHandler), Changed: func() { n.changes.Add(1) },
+		Logger: slog.New(slog.DiscardHandler),
 	}, client, n.dir+"/proc")
 	if err != nil {
 		n.t.Fatal(err)
 	}
+	go n.countChanges(n.Changed())
 	synctest.Wait()
 	return n
+}
+
+func (n *node) countChanges(changed <-chan struct{}) {
+	for {
+		select {
+		case <-changed:
+			n.changes.Add(1)
+		case <-n.t.Context().Done():
+			return
+		}
+	}
 }
 
 func (n *node) write(name, content string) {

@@ -44,9 +44,6 @@ type Options struct {
 	// if one does. Its pods are never selected.
 	DaemonSet string
 	Logger    *slog.Logger
-	// Changed is called when Select or Synced may answer differently. It may
-	// call them, and may be called from several goroutines.
-	Changed func()
 }
 
 // Pods holds the pods of one node. It is safe for concurrent use.
@@ -58,12 +55,15 @@ type Pods struct {
 	daemonSet *daemonSet // nil without Options.DaemonSet
 	refusals  chan refusal
 	wake      chan struct{} // a wait has begun
-	dirty     chan struct{} // pods has changed
+	dirty     chan struct{} // pods must be saved
+	changed   chan struct{} // see Changed
+	running   sync.WaitGroup
 
 	mu       sync.Mutex
 	pods     map[string]*pod      // by the UID in the cgroup's name; the values never change
 	live     map[string]bool      // the UIDs that the API server has now
-	dirs     map[string]string    // by UID: the pod's cgroup, once it has been asked about
+	dirs     map[string]string    // by a pod's cgroup, once it has been asked about: the UID
+	stale    map[string]bool      // the cgroups for TakeChanged
 	handlers map[string]string    // by RuntimeClass name
 	roots    []string             // the kubepods cgroups
 	waits    map[string]*wait     // by cgroup
@@ -94,6 +94,8 @@ func start(ctx context.Context, opts Options, client *api, procDir string) (*Pod
 		refusals: make(chan refusal, eventBurst),
 		wake:     make(chan struct{}, 1),
 		dirty:    make(chan struct{}, 1),
+		changed:  make(chan struct{}, 1),
+		stale:    map[string]bool{},
 		pods:     map[string]*pod{},
 		live:     map[string]bool{},
 		dirs:     map[string]string{},
@@ -117,17 +119,21 @@ func start(ctx context.Context, opts Options, client *api, procDir string) (*Pod
 		selector: fields.OneTermEqualSelector("spec.nodeName", opts.NodeName),
 		item:     &podObject{},
 	}, func(object any, exists bool) { p.update(object.(*podObject), exists) })
-	go p.announceSync(ctx)
-	go p.settleWaits(ctx)
-	go p.maintain(ctx)
-	go p.sendEvents(ctx)
+	p.running.Go(func() { p.announceSync(ctx) })
+	p.running.Go(func() { p.settleWaits(ctx) })
+	p.running.Go(func() { p.maintain(ctx) })
+	p.running.Go(func() { p.sendEvents(ctx) })
 	return p, nil
 }
+
+// Wait returns once the context of Start has ended, and nothing more will be
+// written to the state directory.
+func (p *Pods) Wait() { p.running.Wait() }
 
 func (p *Pods) announceSync(ctx context.Context) {
 	select {
 	case <-p.watch.informer.HasSyncedChecker().Done():
-		p.opts.Changed()
+		signal(p.changed)
 	case <-ctx.Done():
 	}
 }
@@ -142,24 +148,25 @@ func (p *Pods) update(object *podObject, exists bool) {
 	uid, next := object.cgroupUID(), newPod(object)
 
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	if !exists {
 		// Containers outlive a forced deletion, so the pod is kept until its cgroup goes.
 		delete(p.live, uid)
-		p.mu.Unlock()
 		return
 	}
 	p.live[uid] = true
-	changed := !reflect.DeepEqual(p.pods[uid], next)
+	if reflect.DeepEqual(p.pods[uid], next) {
+		return
+	}
 	p.pods[uid] = next
-	if changed && len(p.roots) == 0 {
-		p.roots = findRoots(p.opts.CgroupRoot) // the agent started before the kubelet
+	if len(p.roots) == 0 { // the agent started before the kubelet
+		p.roots = findRoots(p.opts.CgroupRoot)
+		if len(p.roots) > 0 {
+			p.cgroupChanged("/")
+		}
 	}
-	p.mu.Unlock()
-
-	if changed {
-		signal(p.dirty)
-		p.opts.Changed()
-	}
+	p.podChanged(uid)
+	signal(p.dirty)
 }
 
 // maintain does the work that no held connection waits for.
@@ -195,13 +202,16 @@ func (p *Pods) tidy() {
 			delete(p.waits, cgroup)
 		}
 	}
-	for uid, cgroup := range p.dirs {
-		if !exists(cgroup) {
-			delete(p.dirs, uid)
+	hasCgroup := map[string]bool{}
+	for cgroup, uid := range p.dirs {
+		if exists(cgroup) {
+			hasCgroup[uid] = true
+		} else {
+			delete(p.dirs, cgroup)
 		}
 	}
 	for uid := range p.pods {
-		if synced && !p.live[uid] && p.dirs[uid] == "" {
+		if synced && !p.live[uid] && !hasCgroup[uid] {
 			delete(p.pods, uid)
 			delete(p.reported, uid)
 			signal(p.dirty)

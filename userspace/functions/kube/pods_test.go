@@ -3,6 +3,7 @@ package kube
 import (
 	"net/http"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -81,6 +82,31 @@ func TestLabelsApplyLive(t *testing.T) {
 		if n.changes.Load() != before {
 			n.t.Error("a change that selection does not read called Changed")
 		}
+	})
+}
+
+func TestAChangeNamesOnlyTheCgroupsThatItTouches(t *testing.T) {
+	const otherPod = "/kubepods/pod99999999-1111-2222-3333-444455556666"
+	inBubble(t, func(n *node) {
+		expectChanged := func(want ...string) {
+			n.t.Helper()
+			if got := n.TakeChanged(); !slices.Equal(got, want) {
+				n.t.Errorf("%q have changed, want %q", got, want)
+			}
+		}
+		set := policies(n.t, wholePod)
+		n.start()
+		n.run(dirA, "10", "node", "app")
+		n.putPod("", "", "")
+		expectChanged("/") // the way to the pods has been found
+
+		n.expect(set, dirA, "shop/web container")
+		n.expect(set, otherPod, "open")
+		n.putPod(`,"labels":{"a":"b"}`, "", "")
+		expectChanged(podDir)
+		pass(maxWait)
+		expectChanged(otherPod)
+		expectChanged()
 	})
 }
 

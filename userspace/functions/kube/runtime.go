@@ -46,7 +46,11 @@ func (p *Pods) resolveRuntimeClasses(ctx context.Context) {
 		}
 		p.mu.Lock()
 		p.handlers[name] = class.Handler
+		for uid, pod := range p.pods {
+			if pod.RuntimeClass == name {
+				p.podChanged(uid)
+			}
+		}
 		p.mu.Unlock()
-		p.opts.Changed()
 	}
 }

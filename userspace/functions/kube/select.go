@@ -21,7 +21,7 @@ type Match struct {
 	// above a pod, for the next agent is itself a new pod, and must connect.
 	Newborn policy.Selection
 	// Waiting is set while the answer is not known, and connections should stay
-	// held. Options.Changed is called once it is, or after a short bound.
+	// held. Pods.Changed tells when it is, or when a short bound has passed.
 	Waiting bool
 	// Container is set on each container of a pod that may be selected.
 	Container bool
@@ -48,7 +48,7 @@ func (p *Pods) Select(set *policy.Set, cgroup string) Match {
 	case abovePods:
 		return Match{Open: true}
 	case atPod, atContainer:
-		p.dirs[at.uid] = at.podCgroup
+		p.dirs[at.podCgroup] = at.uid
 		if pod := p.pods[at.uid]; pod != nil {
 			return p.selectKnown(set, pod, cgroup, at)
 		}

@@ -66,21 +66,17 @@ func (p *Pods) settleWaits(ctx context.Context) {
 		case <-poll:
 		}
 
-		ended := false
 		poll = nil
 		p.mu.Lock()
 		for cgroup, w := range p.waits {
 			switch {
 			case w.over:
 			case p.advance(cgroup, w):
-				ended = true
+				p.cgroupChanged(cgroup)
 			case poll == nil:
 				poll = time.After(pollInterval)
 			}
 		}
 		p.mu.Unlock()
-		if ended {
-			p.opts.Changed()
-		}
 	}
 }

@@ -1,20 +1,23 @@
 package cgroups
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"iter"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
 )
 
-// Cgroup is one directory of a Tree.
+// Cgroup is one directory of a Tree. Its exported fields never change.
 type Cgroup struct {
 	ID     uint64
 	Path   string  // from the root, which is "/"
@@ -24,59 +27,59 @@ type Cgroup struct {
 	children map[string]*Cgroup
 }
 
-// Observer is told of a parent's coming before its children's, and of its going after.
-type Observer interface {
-	Added(*Cgroup)
-	Removed(*Cgroup)
-}
-
 // Tree mirrors the cgroups under a root. It is not safe for concurrent use,
-// and changes only in the calls that say so.
+// and changes only in Rescan, Update and Discover.
 type Tree struct {
-	root     *Cgroup
-	handle   *os.File // of the root, for Discover
-	watcher  *fsnotify.Watcher
-	observer Observer
+	root    *Cgroup
+	handle  *os.File // of the root, for Discover
+	watcher *watcher
+
+	// These wait for TakeChanges.
+	added   map[*Cgroup]bool
+	removed []*Cgroup
 }
 
 // NewTree returns a tree that is empty until the first Rescan.
-func NewTree(root string, observer Observer) (*Tree, error) {
+func NewTree(root string) (*Tree, error) {
 	id, err := ID(root)
 	if err != nil {
 		return nil, err
 	}
-	t := &Tree{root: &Cgroup{ID: id, Path: "/", Dir: root}, observer: observer}
+	t := &Tree{root: &Cgroup{ID: id, Path: "/", Dir: root}, added: map[*Cgroup]bool{}}
 	if t.handle, err = os.Open(root); err != nil {
 		return nil, err
 	}
-	if t.watcher, err = fsnotify.NewWatcher(); err != nil {
-		return nil, errors.Join(fmt.Errorf("watch cgroups (raise fs.inotify.max_user_instances): %w", err), t.handle.Close())
+	if t.watcher, err = newWatcher(); err != nil {
+		return nil, errors.Join(err, t.handle.Close())
 	}
 	return t, nil
 }
 
-// Close ends Watch.
-func (t *Tree) Close() error { return errors.Join(t.watcher.Close(), t.handle.Close()) }
+// Close stops watching.
+func (t *Tree) Close() error { return errors.Join(t.watcher.close(), t.handle.Close()) }
 
-// Watch calls changed with each path that may have come or gone, or with "" if
-// that is not known, until Close. It may run beside the other methods.
-func (t *Tree) Watch(changed func(path string)) {
-	for {
-		select {
-		case event, ok := <-t.watcher.Events:
-			if !ok {
-				return
-			}
-			if event.Has(fsnotify.Create | fsnotify.Remove) {
-				changed(strings.TrimPrefix(event.Name, t.root.Dir))
-			}
-		case _, ok := <-t.watcher.Errors:
-			if !ok {
-				return
-			}
-			changed("")
-		}
+// Changed receives a value when Update may find something.
+func (t *Tree) Changed() <-chan struct{} { return t.watcher.changed }
+
+// Update looks at the cgroups that the kernel has reported as come or gone.
+func (t *Tree) Update() error {
+	dirs, lost := t.watcher.take()
+	if lost {
+		return t.Rescan()
 	}
+	var errs []error
+	for dir := range dirs {
+		errs = append(errs, t.refresh(dir))
+	}
+	return errors.Join(errs...)
+}
+
+// TakeChanges returns how the tree differs from that of the last call. The
+// added cgroups are in no order. Of the removed, children come first.
+func (t *Tree) TakeChanges() (added, removed []*Cgroup) {
+	added, removed = slices.Collect(maps.Keys(t.added)), t.removed
+	t.added, t.removed = map[*Cgroup]bool{}, nil
+	return added, removed
 }
 
 // RootGone reports whether the root has been removed, even if it was made anew.
@@ -89,13 +92,10 @@ func (t *Tree) RootGone() bool {
 // Rescan brings the whole tree up to date.
 func (t *Tree) Rescan() error { return t.scan(nil, t.root.Dir) }
 
-// Refresh brings the cgroup at path, and its ancestors, up to date.
-func (t *Tree) Refresh(path string) error {
+// refresh brings the cgroup at target, and its ancestors, up to date.
+func (t *Tree) refresh(target string) error {
 	c := t.root
-	for name := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
-		if name == "" {
-			break
-		}
+	for name := range names(strings.TrimPrefix(target, t.root.Dir)) {
 		dir := filepath.Join(c.Dir, name)
 		id, err := ID(dir)
 		if err != nil && !gone(err) {
@@ -111,7 +111,7 @@ func (t *Tree) Refresh(path string) error {
 }
 
 // Discover adds the cgroup with this id, if it still exists, without waiting
-// for Watch to report it.
+// for the kernel to report it.
 func (t *Tree) Discover(id uint64) error {
 	const kernfsID = 0xfe // FILEID_KERNFS
 	handle := unix.NewFileHandle(kernfsID, binary.NativeEndian.AppendUint64(nil, id))
@@ -126,17 +126,37 @@ func (t *Tree) Discover(id uint64) error {
 	if err != nil {
 		return err
 	}
-	return t.Refresh(strings.TrimPrefix(dir, t.root.Dir))
+	return t.refresh(dir)
 }
 
-// Walk visits each cgroup, parents first.
-func (t *Tree) Walk(visit func(*Cgroup)) { t.root.walk(visit) }
-
-func (c *Cgroup) walk(visit func(*Cgroup)) {
-	visit(c)
-	for _, child := range c.children {
-		child.walk(visit)
+// Subtree yields the cgroup at path, if there is one, and all below it.
+func (t *Tree) Subtree(path string) iter.Seq[*Cgroup] {
+	return func(yield func(*Cgroup) bool) {
+		c := t.root
+		for name := range names(path) {
+			if c = c.children[name]; c == nil {
+				return
+			}
+		}
+		c.all(yield)
 	}
+}
+
+func (c *Cgroup) all(yield func(*Cgroup) bool) bool {
+	if !yield(c) {
+		return false
+	}
+	for _, child := range c.children {
+		if !child.all(yield) {
+			return false
+		}
+	}
+	return true
+}
+
+// names yields the levels of a path.
+func names(path string) iter.Seq[string] {
+	return strings.FieldsFuncSeq(path, func(r rune) bool { return r == '/' })
 }
 
 // scan brings the cgroup at top, and all below it, up to date. parent is nil
@@ -147,9 +167,7 @@ func (t *Tree) scan(parent *Cgroup, top string) error {
 	err := Walk(top, func(dir string, id uint64) error {
 		found[dir] = t.put(found[filepath.Dir(dir)], dir, id)
 		// The watch comes before the listing, so that no child falls between them.
-		if err := t.watcher.Add(dir); err != nil && !gone(err) {
-			unwatched = fmt.Errorf("watch %s (raise fs.inotify.max_user_watches): %w", dir, err)
-		}
+		unwatched = cmp.Or(t.watcher.add(dir), unwatched)
 		return nil
 	})
 	if err != nil {
@@ -180,7 +198,7 @@ func (t *Tree) put(parent *Cgroup, dir string, id uint64) *Cgroup {
 	}
 	if c.children == nil {
 		c.children = map[string]*Cgroup{}
-		t.observer.Added(c)
+		t.added[c] = true
 	}
 	return c
 }
@@ -200,8 +218,11 @@ func (t *Tree) remove(c *Cgroup) {
 	for _, child := range c.children {
 		t.remove(child)
 	}
-	// Older kernels keep the watch of a removed cgroup; newer ones have dropped it.
-	_ = t.watcher.Remove(c.Dir)
+	t.watcher.remove(c.Dir)
 	delete(c.Parent.children, path.Base(c.Path))
-	t.observer.Removed(c)
+	if t.added[c] {
+		delete(t.added, c) // nobody has been told of it
+	} else {
+		t.removed = append(t.removed, c)
+	}
 }
