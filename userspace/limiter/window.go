@@ -57,12 +57,18 @@ func (ms *marks) set(m marks) bool {
 	return was&m == 0
 }
 
-// spent returns what has been admitted in the window, and its end, if it is open.
-func (w *window) spent(now instant) (int64, instant) {
+// A spending is how many requests a budget has admitted, and until when they count.
+type spending struct {
+	used  int64
+	until instant
+}
+
+// spent returns what the window has admitted, which is nothing once it has ended.
+func (w *window) spent(now instant) spending {
 	if w.End <= now || w.Count.Used == 0 {
-		return 0, never
+		return spending{until: never}
 	}
-	return int64(w.Count.Used), w.End
+	return spending{int64(w.Count.Used), w.End}
 }
 
 const never = instant(math.MaxInt64)
