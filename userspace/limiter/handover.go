@@ -207,22 +207,13 @@ func (n *successor) ask(r request) (v Verdict, ok bool) {
 	return v, ok
 }
 
-// settleWithSuccessor is settle during a hand-over. The caller holds the lock.
-func (t *Table) settleWithSuccessor(c Charge, s Shared) Verdict {
-	at, now := t.locate(&c)
-	next := t.successor // locate may have let go of the lock
-	if next == nil {
-		return t.decide(&c, &s, at, now)
-	}
-	if !next.caughtUp {
-		next.journal = append(next.journal, request{c, s, now})
-		return t.decide(&c, &s, at, now)
-	}
-
+// askSuccessor has next decide a charge, or decides it here if next does not
+// answer. The caller holds the lock, which is let go during the wait.
+func (t *Table) askSuccessor(next *successor, c Charge, s Shared) Verdict {
 	t.mu.Unlock()
 	v, ok := next.ask(request{Charge: c, Shared: s})
 	t.mu.Lock()
-	at, now = t.locate(&c)
+	at, now := t.locate(&c)
 	if !ok {
 		return t.decide(&c, &s, at, now)
 	}

@@ -69,6 +69,27 @@ func TestHandOverIsExactUnderLoad(t *testing.T) {
 	})
 }
 
+func TestAChargeThatWaitsForRoomSeesAHandOverBegin(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old, next := NewTable(40_000), NewTable(DefaultMaxTraces)
+		fill(old, "filler", 1, 29_000)
+		for i := range 8000 {
+			c := nth("neighbour", 100_001+i)
+			c.Counter.TTL = time.Second
+			old.Charge(c)
+		}
+		time.Sleep(time.Second) // the filler has room again once these are removed
+
+		admitted := make(chan int, 1)
+		go func() { admitted <- fill(old, "filler", 30_001, 1) }()
+		synctest.Wait()
+		equal(t, "charges that ended before the hand-over", len(admitted), 0)
+		defer handOver(t, old, next)()
+
+		equal(t, "admitted by both", <-admitted+fill(next, "filler", 30_001, 1), 1)
+	})
+}
+
 func TestOldTableGoesOnWhenItsSuccessorDies(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		old, next := NewTable(10), NewTable(10)

@@ -85,10 +85,15 @@ func (t *Table) Settle(c Charge, s Shared) Verdict {
 func (t *Table) settle(c *Charge, s *Shared) Verdict {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.successor != nil {
-		return t.settleWithSuccessor(*c, *s)
-	}
 	at, now := t.locate(c)
+	// locate may let go of the lock, and a hand-over may begin meanwhile. So
+	// only now is it known whether there is a successor.
+	if next := t.successor; next != nil {
+		if next.caughtUp {
+			return t.askSuccessor(next, *c, *s)
+		}
+		next.journal = append(next.journal, request{*c, *s, now})
+	}
 	return t.decide(c, s, at, now)
 }
 
