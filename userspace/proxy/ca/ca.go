@@ -64,11 +64,11 @@ func Open(dir string) (*Authority, error) {
 	return a, nil
 }
 
-// CanSign returns an error that names the mend unless clients would accept the
+// CanSign returns an error that names the fix unless clients would accept the
 // CA's certificates for hostPattern: a name, "*.name" or an IP address.
+// Asking again is cheap.
 func (a *Authority) CanSign(hostPattern string) error {
-	_, err := a.signer.Load().mint(hostPattern)
-	return err
+	return a.signer.Load().canSign(hostPattern)
 }
 
 // Leaf returns a certificate for host, a name or an IP address. One that is not

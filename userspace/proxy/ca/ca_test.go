@@ -3,10 +3,12 @@ package ca
 import (
 	"bytes"
 	"context"
+	"crypto"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -76,6 +78,45 @@ func TestSignsForNamedHostsOnly(t *testing.T) {
 			wantError(t, a.CanSign(host), "name constraints leave that host out")
 		}
 	}
+}
+
+// countingKey counts the signatures that a key makes.
+type countingKey struct {
+	crypto.Signer
+	signatures int
+}
+
+func (k *countingKey) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts) ([]byte, error) {
+	k.signatures++
+	return k.Signer.Sign(random, digest, opts)
+}
+
+func TestAskingAgainSignsNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir := newDir(t, "a.test")
+		a := must(Open(dir))
+		s := a.signer.Load()
+		key := &countingKey{Signer: s.key.(crypto.Signer)}
+		s.key = key
+		for range 10 {
+			check(a.CanSign("a.test"))
+			wantError(t, a.CanSign("b.test"), "name constraints")
+			time.Sleep(5 * time.Second)
+		}
+		if key.signatures != 2 {
+			t.Errorf("%d signatures for two hosts", key.signatures)
+		}
+
+		a.dir = newDir(t, "b.test")
+		must(a.reload())
+		wantError(t, a.CanSign("a.test"), "name constraints")
+		check(a.CanSign("b.test"))
+
+		time.Sleep(time.Until(a.signer.Load().cert.NotAfter) - time.Second)
+		check(a.CanSign("b.test"))
+		time.Sleep(2 * time.Second)
+		wantError(t, a.CanSign("b.test"), "expired")
+	})
 }
 
 // Java looks at the intermediate's constraints only.

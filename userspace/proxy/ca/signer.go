@@ -32,6 +32,7 @@ type signer struct {
 	// CA's key anyway, so a key for each would protect nothing.
 	leafKey *ecdsa.PrivateKey
 	leaves  leafCache
+	trials  trials
 }
 
 func newSigner(f files) (*signer, error) {
@@ -47,6 +48,7 @@ func newSigner(f files) (*signer, error) {
 		return nil, fmt.Errorf("%s: %w", KeyFile, err)
 	}
 	s := &signer{files: f, verify: x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}}
+	s.trials.certs = slices.Concat(private, public)
 	for _, cert := range public {
 		s.verify.Roots.AddCert(cert)
 	}
@@ -76,6 +78,14 @@ func findKeyPair(candidates []*x509.Certificate, keyPEM string) (*x509.Certifica
 		}
 	}
 	return nil, nil, fmt.Errorf("%s must hold the unencrypted PEM key of a certificate in it or in %s: %w", KeyFile, CertFile, err)
+}
+
+// canSign finds out by signing a leaf for host, unless the answer is known.
+func (s *signer) canSign(host string) error {
+	return s.trials.outcome(host, func() error {
+		_, err := s.mint(host)
+		return err
+	})
 }
 
 // mint signs a leaf for host, and checks it as a client will.
