@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"egress-guard/tests/rig"
+	"egress-guard/userspace/admin"
 	"egress-guard/userspace/cli/view"
-	"egress-guard/userspace/decide/callgraph"
 )
 
 // wantShown looks for each of wants in text. Any run of white space is one space.
@@ -34,7 +34,7 @@ func passOn(f *rig.Function, port int, url string) {
 	}))
 }
 
-func traceReport(t *testing.T, node *rig.Node, id rig.Trace) (report callgraph.Report) {
+func traceReport(t *testing.T, node *rig.Node, id rig.Trace) (report admin.Trace) {
 	t.Helper()
 	rig.Check(t, json.Unmarshal([]byte(node.CLI("trace", "--json", string(id))), &report))
 	return report
@@ -95,7 +95,7 @@ func TestTraceTellsACycleFromAFanOut(t *testing.T) {
 	fanOut, cycle := rig.NewTrace(), rig.NewTrace()
 	rig.Equal(t, "admitted", a.Admitted(6, "http://127.0.0.1:8000", fanOut), 5)
 	report := traceReport(t, node, fanOut)
-	rig.Equal(t, "shape", report.Shape, callgraph.FanOut)
+	rig.Equal(t, "shape", report.Shape, admin.FanOut)
 	rig.Equal(t, "summary", report.Summary, "/fn/a → /fn/b → "+database.Addr+", 6 times")
 
 	a.Get("http://127.0.0.1:8001", cycle)

@@ -15,14 +15,12 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-
-	"egress-guard/userspace/decide/callgraph"
 )
 
 // Socket is the name of the socket in the state directory.
 const Socket = "agent.sock"
 
-// Agent is what the commands ask.
+// Agent is what 'status' asks.
 type Agent interface {
 	Status() Status
 }
@@ -44,10 +42,10 @@ func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func
 }
 
 // ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent, chains *callgraph.Recorder) *Server {
+func ServeCommands(listener net.Listener, agent Agent, traces Traces) *Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
-	handleTraces(mux, chains)
+	handleTraces(mux, traces)
 	return serve(listener, mux)
 }
 

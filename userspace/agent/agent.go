@@ -174,7 +174,7 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
 		a.fail(err)
 	} else {
-		a.commands = admin.ServeCommands(commands, a, a.guard.Chains())
+		a.commands = admin.ServeCommands(commands, a, a)
 	}
 	a.announced.Store(true) // whoever sees the agent ready may ask for its status
 	if a.metrics.inherited {

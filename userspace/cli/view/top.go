@@ -8,21 +8,20 @@ import (
 	"time"
 
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/decide/callgraph"
 )
 
 // A Sample is what the agent said at one moment.
 type Sample struct {
 	Time   time.Time
 	Status *admin.Status
-	Traces []callgraph.Report
+	Traces []admin.Trace
 }
 
 // A Top is one frame of the top command. Its JSON is what --json prints.
 type Top struct {
-	Time      time.Time          `json:"time"`
-	Functions []TopFunction      `json:"functions"`
-	Traces    []callgraph.Report `json:"traces"`
+	Time      time.Time     `json:"time"`
+	Functions []TopFunction `json:"functions"`
+	Traces    []admin.Trace `json:"traces"`
 
 	status *admin.Status
 }

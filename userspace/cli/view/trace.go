@@ -6,11 +6,11 @@ import (
 	"io"
 	"time"
 
-	"egress-guard/userspace/decide/callgraph"
+	"egress-guard/userspace/admin"
 )
 
 // Trace shows the calls of one trace, where it was stopped, and when it resets.
-func Trace(w io.Writer, r *callgraph.Report, now time.Time) error {
+func Trace(w io.Writer, r *admin.Trace, now time.Time) error {
 	var p page
 	p.row("Trace:", r.Trace)
 	p.row("Chain:", r.Summary)
@@ -52,11 +52,11 @@ func Trace(w io.Writer, r *callgraph.Report, now time.Time) error {
 	return p.writeTo(w)
 }
 
-func shapeText(r *callgraph.Report) string {
-	text := map[callgraph.Shape]string{
-		callgraph.Cycle:  "cycle: the calls come back to where they began",
-		callgraph.FanOut: "fan-out: many calls, not seen to come back",
-		callgraph.Line:   "line: no function calls twice",
+func shapeText(r *admin.Trace) string {
+	text := map[admin.Shape]string{
+		admin.Cycle:  "cycle: the calls come back to where they began",
+		admin.FanOut: "fan-out: many calls, not seen to come back",
+		admin.Line:   "line: no function calls twice",
 	}[r.Shape]
 	if r.Inferred {
 		text += " (inferred from the URLs and the order of calls)"

@@ -11,7 +11,6 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
-	"egress-guard/userspace/decide/callgraph"
 )
 
 var noon = time.Date(2030, 1, 1, 12, 0, 0, 0, time.UTC)
@@ -63,14 +62,14 @@ func TestStatusSaysWhatNeedsAttention(t *testing.T) {
 }
 
 func TestTraceSaysWhenItResets(t *testing.T) {
-	for want, stop := range map[string]*callgraph.Stop{
+	for want, stop := range map[string]*admin.Stop{
 		"not yet; the budget is 20 Resets: in 30s":          nil,
 		"by the local budget of 20, 5s ago Resets: in 1s":   {Budget: "local", Limit: 20, Time: noon.Add(-5 * time.Second), RetryAt: noon.Add(time.Millisecond)},
 		"Resets: that window ended 1m0s ago":                {Budget: "local", RetryAt: noon.Add(-time.Minute)},
 		"Resets: only once the trace has been silent":       {Budget: "lifetime"},
 		"Would stop: at a → http://b/, by the total budget": {Function: "a", URL: "http://b/", Budget: "total", Observed: true},
 	} {
-		r := &callgraph.Report{Limit: 20, Stop: stop, ResetsAt: noon.Add(30 * time.Second)}
+		r := &admin.Trace{Limit: 20, Stop: stop, ResetsAt: noon.Add(30 * time.Second)}
 		wantText(t, render(t, func(w io.Writer) error { return Trace(w, r, noon) }), want)
 	}
 }
@@ -84,7 +83,7 @@ func TestTopPutsRefusalsFirst(t *testing.T) {
 
 func TestTopFitsItsHeight(t *testing.T) {
 	for _, traces := range []int{0, 1, 30} {
-		now := Sample{Time: noon, Status: &admin.Status{}, Traces: make([]callgraph.Report, traces)}
+		now := Sample{Time: noon, Status: &admin.Status{}, Traces: make([]admin.Trace, traces)}
 		for i := range 50 {
 			now.Status.Functions = append(now.Status.Functions, function(fmt.Sprint(i), 1, 1))
 		}
@@ -100,8 +99,8 @@ func TestFunctionsTextStaysText(t *testing.T) {
 	f := function(hostile, 1, 1)
 	f.Reason = hostile
 	status := &admin.Status{Functions: []admin.Function{f}, Warnings: []string{hostile}}
-	report := callgraph.Report{Summary: hostile, Steps: []callgraph.Step{{Function: hostile, Callee: hostile}}, Stop: &callgraph.Stop{Function: hostile}}
-	top := NewTop(Sample{Status: status}, Sample{noon, status, []callgraph.Report{report}})
+	report := admin.Trace{Summary: hostile, Steps: []admin.Step{{Function: hostile, Callee: hostile}}, Stop: &admin.Stop{Function: hostile}}
+	top := NewTop(Sample{Status: status}, Sample{noon, status, []admin.Trace{report}})
 
 	for name, write := range map[string]func(io.Writer) error{
 		"status": func(w io.Writer) error { return Status(w, status, noon) },
@@ -125,7 +124,7 @@ func TestFunctionsTextStaysText(t *testing.T) {
 func TestTraceSaysWhenTheBudgetWasNotItsOwn(t *testing.T) {
 	for budget, want := range map[string]bool{"local": false, "lifetime": false, "global": true, "total": true} {
 		var out strings.Builder
-		err := Trace(&out, &callgraph.Report{Stop: &callgraph.Stop{Budget: budget}}, time.Time{})
+		err := Trace(&out, &admin.Trace{Stop: &admin.Stop{Budget: budget}}, time.Time{})
 		if err != nil || strings.Contains(out.String(), "other calls") != want {
 			t.Errorf("%s: %v\n%s", budget, err, &out)
 		}
