@@ -1,6 +1,6 @@
-// Package decide decides requests. It joins a function's policy to the limiter,
-// and derives the metrics, the statistics and the refusal log from each
-// [Decision]. It knows nothing of sockets or of HTTP's framing.
+// Package decide makes one [Decision] for each request. It joins a function's
+// policy to the limiter, and derives the metrics, the statistics and the refusal
+// log from each decision. It knows nothing of sockets or of HTTP's framing.
 //
 // The agent makes one [Caller] for each cgroup that connections come from, and
 // binds it to whatever the policies select there. The proxy asks the Caller
@@ -42,7 +42,8 @@ type Options struct {
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
-	// Listens helps to tell which function answers a trace's calls.
+	// Listens helps to tell which function answers a trace's calls. No request
+	// waits for it.
 	Listens callgraph.Listens
 }
 
@@ -50,6 +51,7 @@ type Options struct {
 type Guard struct {
 	options Options
 	chains  *callgraph.Recorder
+	backlog backlog
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -62,6 +64,7 @@ func New(options Options) *Guard {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
 	g := &Guard{options: options, chains: callgraph.New(options.Listens), functions: make(map[string]*function)}
+	g.backlog.log = g.writeRefusal
 	options.Limiter.OnClose(g.windowClosed)
 	return g
 }

@@ -59,7 +59,10 @@ func (w *world) caller(function, budget string, more ...string) *Caller {
 	return c
 }
 
-func (w *world) lines(text string) int { return strings.Count(w.log.String(), text) }
+func (w *world) lines(text string) int {
+	w.Flush()
+	return strings.Count(w.log.String(), text)
+}
 
 func forwarded(c *Caller, n int, id trace.ID) (count int) {
 	for range n {

@@ -20,44 +20,75 @@ const (
 	limitMaxTraces = "max_traces"
 )
 
-// logRefusal names the rule and the host, not the path, which may hold secrets.
+// A refusal is what a log line says, as it stood when the request was refused.
+// It has the rule and the host, not the path, which may hold secrets.
+type refusal struct {
+	Decision
+	host, rule, cgroup string
+	chain              *callgraph.Snapshot // nil if the trace is not followed
+	linesDropped       uint64              // of the function, since its last line
+}
+
+// logRefusal leaves the line to the backlog, so the request does not wait for it.
 func (c *Caller) logRefusal(f *function, rule *policy.Rule, url []byte, d Decision) {
 	if !f.refusalLog.Allow() {
 		f.unlogged.Add(1)
 		return
 	}
-	attrs := []any{"function", d.Function, "budget", d.Budget.String(), "limit", d.Limit}
-	if !d.Trace.IsZero() {
-		attrs = append(attrs, "trace_id", d.Trace.String())
+	r := &refusal{
+		Decision: d, host: callgraph.Host(url), rule: rule.Matches, cgroup: c.cgroup,
+		chain: c.guard.chains.Snapshot(d.Trace), linesDropped: f.unlogged.Swap(0),
 	}
-	// A trace that made one call from each function did not spend the budget of
-	// a whole function, and its chain would only point away from what did.
-	perTrace := d.Budget == Local || d.Budget == Lifetime
-	if report, ok := c.guard.chains.Report(d.Trace); ok && (perTrace || report.Shape != callgraph.Line) {
-		attrs = append(attrs, "chain", report.Summary, "shape", report.Shape)
-		if report.Inferred {
-			attrs = append(attrs, "inferred", true)
-		}
+	if !c.guard.backlog.add(r) {
+		f.unlogged.Add(r.linesDropped + 1)
 	}
-	if d.MadeUp {
+	if onRefusal := c.guard.options.OnRefusal; onRefusal != nil {
+		onRefusal(c.cgroup, d)
+	}
+}
+
+// Flush returns once the refusals so far are in the log. Call it before the
+// process exits, when no more requests are being decided.
+func (g *Guard) Flush() { g.backlog.flush() }
+
+func (g *Guard) writeRefusal(r *refusal) {
+	attrs := []any{"function", r.Function, "budget", r.Budget.String(), "limit", r.Limit}
+	if !r.Trace.IsZero() {
+		attrs = append(attrs, "trace_id", r.Trace.String())
+	}
+	attrs = append(attrs, r.chainAttrs()...)
+	if r.MadeUp {
 		attrs = append(attrs, "made_up", true)
 	}
-	if d.RetryAfter > 0 {
-		attrs = append(attrs, "retry_after_ms", d.RetryAfterMillis())
+	if r.RetryAfter > 0 {
+		attrs = append(attrs, "retry_after_ms", r.RetryAfterMillis())
 	}
-	attrs = append(attrs, "host", callgraph.Host(url), "rule", rule.Matches, "cgroup", c.cgroup)
-	if n := f.unlogged.Swap(0); n > 0 {
-		attrs = append(attrs, "lines_dropped", n)
+	attrs = append(attrs, "host", r.host, "rule", r.rule, "cgroup", r.cgroup)
+	if r.linesDropped > 0 {
+		attrs = append(attrs, "lines_dropped", r.linesDropped)
 	}
 	message := "request refused"
-	if d.Outcome == WouldRefuse {
+	if r.Outcome == WouldRefuse {
 		message = "request would be refused"
 	}
-	options := &c.guard.options
-	options.Logger.Warn(message, attrs...)
-	if options.OnRefusal != nil {
-		options.OnRefusal(c.cgroup, d)
+	g.options.Logger.Warn(message, attrs...)
+}
+
+func (r *refusal) chainAttrs() []any {
+	if r.chain == nil {
+		return nil
 	}
+	report := r.chain.Report()
+	// A trace that made one call from each function did not spend the budget of
+	// a whole function, and its chain would only point away from what did.
+	if perTrace := r.Budget == Local || r.Budget == Lifetime; !perTrace && report.Shape == callgraph.Line {
+		return nil
+	}
+	attrs := []any{"chain", report.Summary, "shape", report.Shape}
+	if report.Inferred {
+		attrs = append(attrs, "inferred", true)
+	}
+	return attrs
 }
 
 // CountLimit reports that the function ran into one of the limits in

@@ -180,17 +180,34 @@ func (r *Recorder) dequeue(rec *record) {
 	}
 }
 
-// Report describes a trace, if it is followed.
-func (r *Recorder) Report(id trace.ID) (Report, bool) {
+// A Snapshot is the calls of one trace up to some moment.
+type Snapshot struct {
+	record  *record
+	listens Listens
+}
+
+// Snapshot copies what is known of a trace, or returns nil if it is not
+// followed. It is quick enough for a request to wait for.
+func (r *Recorder) Snapshot(id trace.ID) *Snapshot {
 	r.mu.Lock()
+	defer r.mu.Unlock()
 	rec := r.traces[id]
 	if rec == nil {
-		r.mu.Unlock()
+		return nil
+	}
+	return &Snapshot{rec.clone(), r.listens}
+}
+
+// Report describes the trace. It calls [Listens], so it may take milliseconds.
+func (s *Snapshot) Report() Report { return s.record.report(s.listens) }
+
+// Report describes a trace as it stands, if it is followed.
+func (r *Recorder) Report(id trace.ID) (Report, bool) {
+	snapshot := r.Snapshot(id)
+	if snapshot == nil {
 		return Report{}, false
 	}
-	snapshot := rec.clone()
-	r.mu.Unlock()
-	return snapshot.report(r.listens), true
+	return snapshot.Report(), true
 }
 
 // Hottest describes at most n traces: of those that made a call after since,
