@@ -3,8 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
-	"log/slog"
 	"os"
 	"os/signal"
 	"strconv"
@@ -17,6 +15,7 @@ import (
 	"egress-guard/userspace/agent"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
+	"egress-guard/userspace/logs"
 )
 
 func newRunCommand() *cobra.Command {
@@ -72,7 +71,7 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 	logLevel := flags.String("log-level", "info", "debug, info, warn or error")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		if config.Logger, err = newLogger(cmd.ErrOrStderr(), *logFormat, *logLevel); err != nil {
+		if config.Logger, err = logs.NewLogger(cmd.ErrOrStderr(), *logFormat, *logLevel); err != nil {
 			return err
 		}
 		config.StateDir = *stateDir
@@ -84,21 +83,6 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 		return agent.Run(cmd.Context(), config)
 	}
 	return cmd
-}
-
-func newLogger(w io.Writer, format, levelName string) (*slog.Logger, error) {
-	var level slog.Level
-	if level.UnmarshalText([]byte(levelName)) != nil {
-		return nil, fmt.Errorf("--log-level %q: use debug, info, warn or error", levelName)
-	}
-	options := &slog.HandlerOptions{Level: level}
-	switch format {
-	case "text":
-		return slog.New(slog.NewTextHandler(w, options)), nil
-	case "json":
-		return slog.New(slog.NewJSONHandler(w, options)), nil
-	}
-	return nil, fmt.Errorf("--log-format %q: use text or json", format)
 }
 
 // seconds is a duration whose unit may be left out, as edge-runtime's flag has it.

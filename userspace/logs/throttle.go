@@ -1,8 +1,3 @@
-// Package logs keeps one token bucket per key, such as a function's name.
-//
-// It protects the agent, and is no budget: nothing here is shared, reported or
-// handed to a successor. A full bucket is as good as none, so full ones are
-// dropped, and keys that come and go leave nothing behind.
 package logs
 
 import (
@@ -14,7 +9,13 @@ import (
 
 const minPrune = 64
 
-// A Throttle is safe for concurrent use.
+// A Throttle keeps one token bucket per key, such as a function's name. It
+// bounds log lines, and other work that a function could cause without end. It
+// is safe for concurrent use.
+//
+// It protects the agent, and is no budget: nothing here is shared, reported or
+// handed to a successor. A full bucket is as good as none, so full ones are
+// dropped, and keys that come and go leave nothing behind.
 type Throttle struct {
 	perSecond rate.Limit
 	burst     int
