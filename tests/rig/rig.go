@@ -28,13 +28,8 @@ import (
 	"encoding/hex"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"sync"
 	"testing"
 	"time"
-
-	"egress-guard/userspace/cli/sandbox"
 )
 
 // Slow reports that the tests run under emulation.
@@ -49,36 +44,6 @@ func Scale[T any](native, emulated T) T {
 		return emulated
 	}
 	return native
-}
-
-// box holds every cgroup and file of this run, and ends with the process.
-var box = sync.OnceValues(func() (*sandbox.Sandbox, error) {
-	return sandbox.New("egress-guard-test")
-})
-
-var binary = sync.OnceValues(func() (string, error) {
-	if path := os.Getenv("EGRESS_GUARD_TEST_BINARY"); path != "" {
-		return filepath.Abs(path)
-	}
-	box, err := box()
-	if err != nil {
-		return "", err
-	}
-	path := filepath.Join(box.Dir, "egress-guard")
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", path, "egress-guard/cmd/egress-guard")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build egress-guard (or set EGRESS_GUARD_TEST_BINARY): %w\n%s", err, out)
-	}
-	return path, nil
-})
-
-// Binary returns the path of the egress-guard under test.
-func Binary(t testing.TB) string {
-	t.Helper()
-	path, err := binary()
-	Check(t, err)
-	return path
 }
 
 // Check ends the test if err is not nil.

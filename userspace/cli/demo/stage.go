@@ -43,7 +43,7 @@ func (f function) end() sandbox.End {
 }
 
 func newStage() (*stage, error) {
-	box, err := sandbox.New("egress-guard-demo")
+	box, err := sandbox.New("demo", "/proc/self/exe")
 	if err != nil {
 		return nil, err
 	}

@@ -15,28 +15,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"syscall"
 
 	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 )
 
-const janitorName = "egress-guard-janitor"
-
-// The janitor is this same program under another name, so that whatever imports
-// the package has one.
-func init() {
-	if len(os.Args) != 3 || os.Args[0] != janitorName {
-		return
-	}
-	_, _ = io.Copy(io.Discard, os.Stdin) // ends when the maker does
-	if err := errors.Join(Cgroup(os.Args[1]).Remove(), RemoveAll(os.Args[2])); err != nil {
-		fmt.Fprintln(os.Stderr, janitorName+":", err)
-		os.Exit(1)
-	}
-	os.Exit(0)
-}
+// namePrefix begins the name of every sandbox's cgroup and directory.
+const namePrefix = "egress-guard-"
 
 // Sandbox is a cgroup and a directory that end with this process.
 type Sandbox struct {
@@ -47,8 +32,9 @@ type Sandbox struct {
 	lifeline io.Closer
 }
 
-// New makes a sandbox whose cgroup and directory have names that begin with name.
-func New(name string) (*Sandbox, error) {
+// New makes a sandbox whose cgroup and directory have purpose in their names.
+// program is an egress-guard binary, which is run as the janitor.
+func New(purpose, program string) (*Sandbox, error) {
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup2"))
 	if err != nil {
 		return nil, fmt.Errorf("read the mount table: %w", err)
@@ -56,7 +42,7 @@ func New(name string) (*Sandbox, error) {
 	if len(mounts) == 0 {
 		return nil, errors.New("cgroup v2 is not mounted: boot with systemd.unified_cgroup_hierarchy=1")
 	}
-	cgroup, err := os.MkdirTemp(mounts[0].Mountpoint, name+"-")
+	cgroup, err := os.MkdirTemp(mounts[0].Mountpoint, namePrefix+purpose+"-")
 	if errors.Is(err, os.ErrPermission) {
 		return nil, fmt.Errorf("making cgroups and network namespaces needs root, so try sudo: %w", err)
 	} else if err != nil {
@@ -66,17 +52,7 @@ func New(name string) (*Sandbox, error) {
 	if err := os.Mkdir(s.Dir, 0o755); err != nil {
 		return nil, errors.Join(err, os.Remove(cgroup))
 	}
-	s.janitor = &exec.Cmd{
-		Path:   "/proc/self/exe",
-		Args:   []string{janitorName, cgroup, s.Dir},
-		Stderr: os.Stderr,
-		// Its own session keeps the terminal's Ctrl-C away from it.
-		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
-	}
-	if s.lifeline, err = s.janitor.StdinPipe(); err == nil {
-		err = s.janitor.Start()
-	}
-	if err != nil {
+	if err := s.startJanitor(program); err != nil {
 		return nil, errors.Join(fmt.Errorf("start the janitor: %w", err), os.Remove(cgroup), os.Remove(s.Dir))
 	}
 	return s, nil
@@ -88,24 +64,6 @@ func (s *Sandbox) Close() error {
 		return fmt.Errorf("remove %s and %s: %w", s.Cgroup, s.Dir, err)
 	}
 	return nil
-}
-
-// RemoveAll removes a directory, after unmounting whatever is mounted in it.
-func RemoveAll(dir string) error {
-	dir, err := filepath.EvalSymlinks(dir) // the mount table has real paths
-	if err != nil {
-		return err
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
-	if err != nil {
-		return fmt.Errorf("read the mount table: %w", err)
-	}
-	for _, mount := range slices.Backward(mounts) {
-		if err := unix.Unmount(mount.Mountpoint, unix.MNT_DETACH); err != nil {
-			return fmt.Errorf("unmount %s: %w", mount.Mountpoint, err)
-		}
-	}
-	return os.RemoveAll(dir)
 }
 
 // Start starts cmd on host, inside cgroup from its first instruction. It gets a
