@@ -74,7 +74,7 @@ func (d *Dir) Inherit(files map[string][]byte) {
 			continue
 		}
 		// If this release cannot read it, Load reports the file as it is now.
-		if p, err := parse(filepath.Join(d.path, name), data); err == nil {
+		if p, err := Parse(filepath.Join(d.path, name), data); err == nil {
 			d.inForce[name] = version{p, bytes.Clone(data)}
 		}
 	}

@@ -65,7 +65,7 @@ func TestASYNHeldAtTheCrashGoesDirect(t *testing.T) {
 	socket, err := a.Connect("tcp", address)
 	rig.Check(t, err)
 	defer socket.Close()
-	rig.Equal(t, "sockets connecting", connecting(t, a.Host), 1)
+	rig.Equal(t, "sockets connecting", connecting(a.Host), 1)
 	agent.Kill()
 
 	rig.Check(t, socket.SetDeadline(time.Now().Add(rig.Patience)))

@@ -135,7 +135,7 @@ func TestAFloodOfSYNsToASilentHost(t *testing.T) {
 	}
 
 	// Those past the limit are refused. Each of the others has one dial behind it.
-	rig.Await(t, "sockets connecting", func() int { return connecting(t, f.Host) }, 2*limit)
+	rig.Await(t, "sockets connecting", func() int { return connecting(f.Host) }, 2*limit)
 	wantDialError(t, f.noisy, rig.Addr(rig.Silent, 80), syscall.ECONNREFUSED)
 	f.wantContained()
 	closeEach(sockets)

@@ -14,7 +14,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
@@ -32,24 +31,7 @@ func wantDialError(t *testing.T, f *rig.Function, address string, want error) {
 
 // connecting returns how many of the host's sockets wait for a SYN-ACK: the
 // functions' and the agent's.
-func connecting(t *testing.T, host *rig.Host) (count int) {
-	t.Helper()
-	rig.Check(t, host.Do(func() error {
-		for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-			sockets, err := netlink.SocketDiagTCP(family)
-			if err != nil {
-				return err
-			}
-			for _, socket := range sockets {
-				if socket.State == netlink.TCP_SYN_SENT {
-					count++
-				}
-			}
-		}
-		return nil
-	}))
-	return count
-}
+func connecting(host *rig.Host) int { return len(host.Sockets(netlink.TCP_SYN_SENT)) }
 
 func TestAnUnreachableHostFailsAsItWouldUnguarded(t *testing.T) {
 	t.Parallel()
@@ -73,9 +55,9 @@ func TestTheAgentStopsDiallingWhenTheClientGivesUp(t *testing.T) {
 	for _, ip := range []netip.Addr{rig.Silent, rig.Silent6} {
 		socket, err := a.Connect("tcp", rig.Addr(ip, 80))
 		rig.Check(t, err)
-		rig.Await(t, "sockets connecting", func() int { return connecting(t, a.Host) }, 2)
+		rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 2)
 		socket.Close()
-		rig.Await(t, "sockets connecting", func() int { return connecting(t, a.Host) }, 0)
+		rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 0)
 	}
 }
 
@@ -97,7 +79,7 @@ func TestRetransmittedSYNsMakeOneConnection(t *testing.T) {
 	rig.Check(t, err)
 	defer socket.Close()
 	rig.Eventually(t, "both the client and the agent have tried again", func() bool { return a.Host.TCPCounter("TCPTimeouts") >= 2 })
-	rig.Await(t, "sockets connecting", func() int { return connecting(t, a.Host) }, 2)
+	rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 2)
 	firewall, err := nftables.New(nftables.WithNetNSFd(remote.FD()))
 	rig.Check(t, err)
 	firewall.FlushRuleset()

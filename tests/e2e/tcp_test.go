@@ -12,30 +12,9 @@ import (
 	"testing"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
-
-// socketsIn returns the local addresses of the host's TCP sockets in one state.
-func socketsIn(t *testing.T, host *rig.Host, state uint8) (found []netip.AddrPort) {
-	t.Helper()
-	rig.Check(t, host.Do(func() error {
-		for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-			sockets, err := netlink.SocketDiagTCP(family)
-			if err != nil {
-				return err
-			}
-			for _, s := range sockets {
-				if ip, _ := netip.AddrFromSlice(s.ID.Source); s.State == state {
-					found = append(found, netip.AddrPortFrom(ip.Unmap(), s.ID.SourcePort))
-				}
-			}
-		}
-		return nil
-	}))
-	return found
-}
 
 func TestAServerThatGreetsFirstIsHeard(t *testing.T) {
 	t.Parallel()
@@ -102,7 +81,7 @@ func TestKeepaliveEndsOnlyAConnectionWhoseFarEndHasVanished(t *testing.T) {
 	newWireEnd(t, doomed.TCPConn).wantEnd(syscall.ECONNRESET)
 	// The healthy connection has been idle for longer, and is the only one left: the
 	// function's socket, and the agent's two.
-	rig.Await(t, "sockets", func() int { return len(socketsIn(t, w.function.Host, netlink.TCP_ESTABLISHED)) }, 3)
+	rig.Await(t, "sockets", func() int { return len(w.function.Host.Sockets(netlink.TCP_ESTABLISHED)) }, 3)
 	healthyClient.say(healthyServer, plainGet)
 }
 
@@ -189,7 +168,7 @@ func TestADirectConnectionToTheAgentsPortGoesNowhere(t *testing.T) {
 	w := newWiretap(t)
 	w.spend()
 	connections := w.agent.Metric("egress_guard_connections_total")
-	ports := socketsIn(t, w.function.Host, netlink.TCP_LISTEN) // the function has none of its own
+	ports := w.function.Host.Sockets(netlink.TCP_LISTEN) // the function has none of its own
 	if len(ports) == 0 {
 		t.Fatal("the agent has no listener in the container")
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -72,8 +73,8 @@ func (n *Network) machine() (*Host, int) {
 	host := newHost(n.t)
 	host.plugInto(n.Router, m, 0)
 	Check(n.t, errors.Join(
-		n.Router.Route(netip.PrefixFrom(host.IP, 16).Masked(), host.IP),
-		n.Router.Route(netip.PrefixFrom(host.IP6, 32).Masked(), host.IP6),
+		n.Router.route(netip.PrefixFrom(host.IP, 16).Masked(), host.IP),
+		n.Router.route(netip.PrefixFrom(host.IP6, 32).Masked(), host.IP6),
 	))
 	return host, m
 }
@@ -87,6 +88,19 @@ func newHost(t testing.TB) *Host {
 	host := &Host{Host: inner, t: t, close: sync.OnceFunc(func() { _ = inner.Close() })}
 	t.Cleanup(host.close)
 	return host
+}
+
+// Sysctl sets one of the host's own settings, named by its path under /proc/sys/net.
+func (h *Host) Sysctl(name, value string) error {
+	return h.Do(func() error { return os.WriteFile("/proc/sys/net/"+name, []byte(value), 0) })
+}
+
+// route sends what is addressed to dst through a neighbour.
+func (h *Host) route(dst netip.Prefix, via netip.Addr) error {
+	if err := h.Netlink.RouteAdd(&netlink.Route{Dst: sandbox.IPNet(dst), Gw: via.AsSlice()}); err != nil {
+		return fmt.Errorf("route %s via %s: %w", dst, via, err)
+	}
+	return nil
 }
 
 func (h *Host) forward() {
@@ -109,8 +123,8 @@ func (h *Host) plugInto(gateway *Host, m, nth int) {
 		sandbox.End{Host: h.Host, Interface: "eth0", Addrs: prefixes(h.IP, h.IP6)},
 	))
 	Check(h.t, errors.Join(
-		h.Route(netip.MustParsePrefix("0.0.0.0/0"), via),
-		h.Route(netip.MustParsePrefix("::/0"), via6),
+		h.route(netip.MustParsePrefix("0.0.0.0/0"), via),
+		h.route(netip.MustParsePrefix("::/0"), via6),
 	))
 }
 
@@ -135,6 +149,27 @@ func (h *Host) Listen(port int) net.Listener {
 	}))
 	h.t.Cleanup(func() { _ = listener.Close() })
 	return listener
+}
+
+// Sockets returns the local addresses of the host's TCP sockets in one state,
+// such as netlink.TCP_LISTEN. The agent's sockets there are among them.
+func (h *Host) Sockets(state uint8) (found []netip.AddrPort) {
+	h.t.Helper()
+	Check(h.t, h.Do(func() error {
+		for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+			sockets, err := netlink.SocketDiagTCP(family)
+			if err != nil {
+				return err
+			}
+			for _, s := range sockets {
+				if ip, _ := netip.AddrFromSlice(s.ID.Source); s.State == state {
+					found = append(found, netip.AddrPortFrom(ip.Unmap(), s.ID.SourcePort))
+				}
+			}
+		}
+		return nil
+	}))
+	return found
 }
 
 // ListenUDP listens for UDP on all of the host's addresses.

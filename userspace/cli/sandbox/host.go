@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -46,11 +45,6 @@ func NewHost() (*Host, error) {
 func (h *Host) Close() error {
 	h.Netlink.Close()
 	return h.Namespace.Close()
-}
-
-// Sysctl sets one of the host's own settings, named by its path under /proc/sys/net.
-func (h *Host) Sysctl(name, value string) error {
-	return h.Do(func() error { return os.WriteFile("/proc/sys/net/"+name, []byte(value), 0) })
 }
 
 // DialContext connects from the host, in the cgroup of this process. The
@@ -124,14 +118,6 @@ func (e End) meet(link netlink.Link, peerAddrs []netip.Prefix, peer netlink.Link
 		}); err != nil {
 			return fmt.Errorf("add neighbour %s: %w", addr.Addr(), err)
 		}
-	}
-	return nil
-}
-
-// Route sends what is addressed to dst through a neighbour.
-func (h *Host) Route(dst netip.Prefix, via netip.Addr) error {
-	if err := h.Netlink.RouteAdd(&netlink.Route{Dst: IPNet(dst), Gw: via.AsSlice()}); err != nil {
-		return fmt.Errorf("route %s via %s: %w", dst, via, err)
 	}
 	return nil
 }
