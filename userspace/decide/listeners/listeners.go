@@ -7,7 +7,6 @@
 package listeners
 
 import (
-	"fmt"
 	"io/fs"
 	"net"
 	"net/netip"
@@ -87,7 +86,7 @@ func (f *Finder) site(cgroup string) site {
 
 func survey(dir string) (site, error) {
 	ids, pid := walk(dir)
-	ns, err := netns.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+	ns, err := netns.Open(netns.Path(pid))
 	if err != nil {
 		return site{}, err
 	}

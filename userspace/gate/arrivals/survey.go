@@ -48,19 +48,19 @@ func takeSurvey(dir string, skip func(dir string) bool) (survey, error) {
 	var result survey
 	namespaces := map[uint64]*listening{}
 	for _, pid := range pids {
-		if err := result.addProcess("/proc/"+strconv.Itoa(pid), ids, namespaces); err != nil && !isGone(err) {
+		if err := result.addProcess(pid, ids, namespaces); err != nil && !isGone(err) {
 			return survey{}, fmt.Errorf("process %d: %w", pid, err)
 		}
 	}
 	return result, nil
 }
 
-func (s *survey) addProcess(proc string, ids map[uint64]bool, namespaces map[uint64]*listening) error {
-	inodes, err := socketInodes(proc)
+func (s *survey) addProcess(pid int, ids map[uint64]bool, namespaces map[uint64]*listening) error {
+	inodes, err := socketInodes("/proc/" + strconv.Itoa(pid))
 	if err != nil {
 		return err
 	}
-	ns, err := netns.Open(proc + "/ns/net")
+	ns, err := netns.Open(netns.Path(pid))
 	if err != nil {
 		return err
 	}
