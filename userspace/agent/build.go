@@ -55,6 +55,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	}
 
 	a.guard = decide.New(deciding)
+	a.onClose(a.guard.Flush)
 	selecting.Guard = a.guard
 	if a.roster, err = functions.New(selecting, set); err != nil {
 		return err
