@@ -2,6 +2,7 @@ package gate
 
 import (
 	"errors"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -12,7 +13,9 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/policy"
+	"egress-guard/userspace/decide"
 	"egress-guard/userspace/functions"
+	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/sockets"
 )
@@ -34,16 +37,39 @@ func locateThisProcess(t *testing.T, member functions.Member) (found []Function,
 	return locate([]functions.Function{{Name: "a", Members: []functions.Member{member}}}, 0), own.Inode()
 }
 
-func TestANewNamespaceIsNoProblemAndIsNotPrepared(t *testing.T) {
-	held := &namespaces{all: map[uint64]*namespace{}}
-	found, inode := locateThisProcess(t, functions.Member{ID: 1})
-	held.describe(found)
+// nobody stands for the parts that a roster keeps informed.
+type nobody struct{}
 
-	if f := found[0]; f.processes[inode] != os.Getpid() || len(f.Problems) > 0 {
-		t.Errorf("got %+v, want namespace %d and no problem", f, inode)
+func (nobody) SetCgroup(uint64, loader.Cgroup) error { return nil }
+func (nobody) DeleteCgroup(uint64) error             { return nil }
+func (nobody) Watch(string, string, bool)            {}
+func (nobody) Forget(string)                         {}
+
+func TestScanSeesANewProcessAndPreparesNothing(t *testing.T) {
+	root := t.TempDir()
+	procs := filepath.Join(root, "a", "cgroup.procs")
+	check(t, os.Mkdir(filepath.Dir(procs), 0o700))
+	check(t, os.WriteFile(procs, nil, 0o600))
+	p, err := policy.Parse("a.yaml", []byte("cgroup: /a\nrules: [{matches: '.*', ttl: 60, budget: {local: 1, global: 1}}]"))
+	check(t, err)
+	roster, err := functions.New(functions.Options{
+		Root: root, Kernel: nobody{}, Arrivals: nobody{}, Logger: slog.New(slog.DiscardHandler),
+		Guard: decide.New(decide.Options{Limiter: limiter.NewTable(1)}),
+	}, policy.NewSet(p))
+	check(t, err)
+	defer roster.Close()
+	s := &Steerer{Options: Options{Roster: roster, Datapath: &loader.Datapath{}}}
+	s.namespaces = &namespaces{Options: &s.Options, all: map[uint64]*namespace{}}
+
+	if found := s.Scan(); len(processesOf(found)) != 0 {
+		t.Errorf("before the process starts: got %+v, want no namespace", found)
 	}
-	if len(held.all) > 0 {
-		t.Errorf("the agent now holds %d namespaces", len(held.all))
+	check(t, os.WriteFile(procs, []byte(strconv.Itoa(os.Getpid())+"\n"), 0o600))
+	if found := s.Scan(); len(processesOf(found)) != 1 || len(found[0].Problems) > 0 {
+		t.Errorf("got %+v, want one namespace and no problem", found)
+	}
+	if held := s.namespaces.list(); len(held) > 0 {
+		t.Errorf("the agent now holds %d namespaces", len(held))
 	}
 }
 
