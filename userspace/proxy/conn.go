@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/stream"
 )
 
 const (
@@ -27,22 +28,20 @@ const (
 
 // conn is one steered connection.
 type conn struct {
-	proxy            *Proxy
-	caller           *decide.Caller
-	dst              netip.AddrPort
-	client, upstream socket
+	stream.Pair
+	proxy  *Proxy
+	caller *decide.Caller
+	dst    netip.AddrPort
 
 	tunnel   string // the target of an accepted CONNECT
 	upgraded bool   // the server accepted h2c: stream 1 is charged, and open
 
 	countedOpaque atomic.Bool
-	held          atomic.Int64 // what the legs hold of the function's allowance
 }
 
 func newConn(p *Proxy, client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) *conn {
 	c := &conn{proxy: p, caller: caller, dst: dst}
-	c.client.init(c, client, &c.upstream)
-	c.upstream.init(c, upstream, &c.client)
+	c.Init(client, upstream, allowance{caller})
 	return c
 }
 
@@ -52,6 +51,14 @@ func (c *conn) authority() string {
 		return c.tunnel
 	}
 	return netip.AddrPortFrom(c.dst.Addr().Unmap().WithZone(""), c.dst.Port()).String()
+}
+
+// scheme is that of the requests on a leg.
+func scheme(client *stream.Leg) string {
+	if client.Layers() > 0 {
+		return "https"
+	}
+	return "http"
 }
 
 // step is what a connection does once an HTTP/1 session is over.
@@ -68,15 +75,15 @@ const (
 )
 
 // dispatch serves whatever the client speaks on these legs, to its end.
-func (c *conn) dispatch(client, upstream *leg) {
-	if client.layers > maxTLSLayers {
+func (c *conn) dispatch(client, upstream *stream.Leg) {
+	if client.Layers() > maxTLSLayers {
 		c.caller.CountLimit(limitTLSLayers)
-		c.abort()
+		c.Abort()
 		return
 	}
 	next := stepSession
 	for next == stepSession {
-		next = newSession(client, upstream).run()
+		next = newSession(c, client, upstream).run()
 	}
 	switch next {
 	case stepTLS:
@@ -85,7 +92,7 @@ func (c *conn) dispatch(client, upstream *leg) {
 		c.serveHTTP2(client, upstream)
 	case stepRelay:
 		c.countOpaque()
-		c.relay(client, upstream)
+		stream.Relay(client, upstream)
 	case stepHangUp:
 		c.hangUp(client, upstream)
 	case stepQuit:
@@ -104,45 +111,21 @@ func (c *conn) countOpaque() {
 // hangUp ends a connection whose client may still be sending. Closing at once
 // would answer those bytes with a reset, and the client would never read its
 // reply.
-func (c *conn) hangUp(client, upstream *leg) {
+func (c *conn) hangUp(client, upstream *stream.Leg) {
 	_ = client.CloseWrite()
 	_ = upstream.Close()
-	defer time.AfterFunc(lingerTime, func() { _ = c.client.Close() }).Stop()
-	client.forget()
-	raw := leg{Conn: &c.client, sock: &c.client}
-	_ = raw.pump(consumerFunc(func(data []byte) (int, error) { return len(data), nil }), nil, nil)
+	defer time.AfterFunc(lingerTime, func() { _ = c.Client.Close() }).Stop()
+	client.Forget()
+	_ = c.Client.Pump(func(data []byte) (int, error) { return len(data), nil }, nil, nil)
 }
 
-// abort resets both sockets. Closing a socket waits for its pump, so a
-// consumer must not call this: it returns an error instead.
-func (c *conn) abort() {
-	// Either pump may be blocked writing to the other's socket.
-	_ = c.client.SetWriteDeadline(longAgo)
-	_ = c.upstream.SetWriteDeadline(longAgo)
-	c.client.reset()
-	c.upstream.reset()
-}
+// allowance is a function's allowance for buffers. It counts each time that it has no room.
+type allowance struct{ *decide.Caller }
 
-// passReset aborts the connection after one end has failed, once the other has
-// been sent what came before.
-func (c *conn) passReset() {
-	deadline := time.Now().Add(stallTime)
-	c.client.flush(deadline)
-	c.upstream.flush(deadline)
-	c.abort()
-}
-
-func (c *conn) close() {
-	switch {
-	case c.client.broken.Load() || c.upstream.broken.Load():
-		c.passReset()
-	case c.proxy.isDraining():
-		// The way to the client goes with the agent, so nothing may stay queued.
-		c.client.flush(time.Time{})
+func (a allowance) Reserve(bytes int) bool {
+	ok := a.Caller.Reserve(bytes)
+	if !ok {
+		a.CountLimit(limitBuffered)
 	}
-	_ = c.client.Close()
-	_ = c.upstream.Close()
-	if n := c.held.Swap(0); n > 0 {
-		c.caller.Release(int(n))
-	}
+	return ok
 }

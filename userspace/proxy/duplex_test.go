@@ -6,19 +6,24 @@ import (
 	"io"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
+
+// busy is more reads than it takes for a pump to change how it waits.
+const busy = 32
 
 // eachState runs a test on connections whose pumps are in each of their states.
 func eachState(t *testing.T, test func(*testing.T, *wire)) {
 	for name, prepare := range map[string]func(*wire){
 		"fresh": func(*wire) {},
 		"busy HTTP": func(w *wire) {
-			for range 2 * readsBeforeWatching {
+			for range busy {
 				w.roundTrip()
 			}
 		},
 		"busy relay": func(w *wire) {
-			for range 2 * readsBeforeWatching {
+			for range busy {
 				w.ask("\x00")
 				w.tell("\x00")
 			}
@@ -98,19 +103,14 @@ func flood(p *party, s string) {
 	}
 }
 
-func (f *fixture) untilStalled(sockets int) {
+// untilStalled waits until the way from the client to the server is full.
+func (f *fixture) untilStalled(w *wire) {
 	f.t.Helper()
-	f.until("writes stall", func() bool {
-		f.proxy.mu.Lock()
-		defer f.proxy.mu.Unlock()
-		n := 0
-		for c := range f.proxy.conns {
-			if c.client.stall.active.Load() || c.upstream.stall.active.Load() {
-				n++
-			}
-		}
-		return n >= sockets
-	})
+	full := func(fd int) bool {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 0)
+		return n == 0 && err == nil
+	}
+	f.until("writes stall", func() bool { return holdsFor(w.upstream, full) && holdsFor(w.client, full) })
 }
 
 // Whatever the pumps are waiting for, they notice that the client is gone.
@@ -131,7 +131,7 @@ func TestClientGoneEndsEveryWait(t *testing.T) {
 		},
 		"server never reads": func(f *fixture, w *wire) {
 			go flood(w.client, "\x00")
-			f.untilStalled(1)
+			f.untilStalled(w)
 		},
 	}
 	ends := map[string]func(*fixture, *wire){

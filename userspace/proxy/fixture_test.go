@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/limiter"
@@ -101,10 +103,29 @@ func (f *fixture) until(what string, done func() bool) {
 	}
 }
 
+// untilRead waits until the proxy has read all that has reached one of its sockets.
+func (f *fixture) untilRead(c *net.TCPConn) {
+	f.t.Helper()
+	empty := func(fd int) bool {
+		n, err := unix.IoctlGetInt(fd, unix.SIOCINQ)
+		return n == 0 && err == nil
+	}
+	f.until("the proxy has read", func() bool { return holdsFor(c, empty) })
+}
+
+// holdsFor asks a question about a socket that is still open.
+func holdsFor(c syscall.Conn, question func(fd int) bool) (yes bool) {
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { yes = question(int(fd)) })
+	}
+	return yes
+}
+
 // wire is a connection through the proxy.
 type wire struct {
 	client, server *party
 	accepted       *net.TCPConn  // the proxy's end of the client's connection
+	upstream       *net.TCPConn  // and of the server's
 	served         chan struct{} // closed when Serve has returned
 }
 
@@ -125,7 +146,7 @@ func (f *fixture) connect() *wire {
 	client, accepted := f.pair()
 	upstream, server := f.pair()
 	_ = accepted.SetLinger(0)
-	w := &wire{f.party(client), f.party(server), accepted, make(chan struct{})}
+	w := &wire{f.party(client), f.party(server), accepted, upstream, make(chan struct{})}
 	go func() {
 		defer close(w.served)
 		f.proxy.Serve(accepted, upstream, netip.MustParseAddrPort("192.0.2.1:8080"), f.caller)

@@ -7,6 +7,7 @@ import (
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy/http2"
+	"egress-guard/userspace/proxy/stream"
 )
 
 // resets bounds how fast a function may open streams only to cancel them, which
@@ -14,14 +15,14 @@ import (
 var resets = logs.New(1000, 10_000)
 
 // serveHTTP2 serves a connection whose client has begun the HTTP/2 preface.
-func (c *conn) serveHTTP2(client, upstream *leg) {
-	if client.layers > 0 {
+func (c *conn) serveHTTP2(client, upstream *stream.Leg) {
+	if client.Layers() > 0 {
 		c.caller.CountConnection(decide.HTTPS2)
 	} else {
 		c.caller.CountConnection(decide.HTTP2)
 	}
-	server := &serverLeg{leg: upstream, clientDone: make(chan struct{})}
-	relay := http2.New(client, server, &streamGuard{Caller: c.caller, scheme: client.scheme(), authority: c.authority()}, c.upgraded)
+	server := &serverLeg{Leg: upstream, clientDone: make(chan struct{})}
+	relay := http2.New(client, server, &streamGuard{allowance: allowance{c.caller}, scheme: scheme(client), authority: c.authority()}, c.upgraded)
 	done := make(chan error, 1)
 	go func() { done <- relay.Run() }()
 
@@ -34,14 +35,14 @@ func (c *conn) serveHTTP2(client, upstream *leg) {
 			relay.Drain()
 		case <-clientDone:
 			// Nothing reads the client any more, but it can still fail or be closed.
-			clientDone, check = nil, time.Tick(stallTime)
+			clientDone, check = nil, time.Tick(stream.StallTime)
 		case <-check:
-			if c.client.failed() {
-				c.abort()
+			if client.Failed() {
+				c.Abort()
 			}
 		case err := <-done:
 			if err != nil {
-				c.passReset()
+				c.PassReset()
 			}
 			return
 		}
@@ -50,18 +51,18 @@ func (c *conn) serveHTTP2(client, upstream *leg) {
 
 // serverLeg tells when the relay has passed on the end of the client's stream.
 type serverLeg struct {
-	*leg
+	*stream.Leg
 	clientDone chan struct{}
 }
 
 func (s *serverLeg) CloseWrite() error {
 	close(s.clientDone)
-	return s.leg.CloseWrite()
+	return s.Leg.CloseWrite()
 }
 
 // streamGuard is a function as an HTTP/2 relay sees it.
 type streamGuard struct {
-	*decide.Caller
+	allowance
 	scheme, authority string
 }
 
@@ -82,14 +83,6 @@ func (g *streamGuard) Charge(req http2.Request) *http2.Refusal {
 		RetryAfter: time.Duration(d.RetryAfterMillis()) * time.Millisecond,
 		TraceSpent: d.Budget == decide.Local || d.Budget == decide.Lifetime,
 	}
-}
-
-func (g *streamGuard) Reserve(bytes int) bool {
-	ok := g.Caller.Reserve(bytes)
-	if !ok {
-		g.CountLimit(limitBuffered)
-	}
-	return ok
 }
 
 func (g *streamGuard) AllowReset() bool { return resets.Allow(g.Function()) }

@@ -6,11 +6,9 @@
 // meanwhile, so a server that greets first is not delayed. The same choice is
 // made again inside inspected TLS, a CONNECT tunnel and an h2c upgrade.
 //
-// Each direction has one goroutine, which pumps bytes from a leg into a
+// Each direction has one goroutine, in which package stream pumps bytes into a
 // consumer. HTTP/1 heads are parsed where they were read and the same bytes
-// written on: one read and one write a message, and no allocation. An idle
-// connection holds no buffer, and whatever a slow or stalled one holds is taken
-// from its function's allowance.
+// written on, with no allocation.
 package proxy
 
 import (
@@ -36,10 +34,9 @@ type Options struct {
 
 // Proxy serves steered connections.
 type Proxy struct {
-	log     *slog.Logger
-	ca      *ca.Authority
-	roots   *x509.CertPool
-	hangups *hangupWatcher
+	log   *slog.Logger
+	ca    *ca.Authority
+	roots *x509.CertPool
 
 	draining chan struct{} // closed when Drain is first called
 
@@ -55,7 +52,6 @@ func New(opts Options) *Proxy {
 		log:      opts.Logger,
 		ca:       opts.CA,
 		roots:    opts.UpstreamRoots,
-		hangups:  sharedHangupWatcher(),
 		draining: make(chan struct{}),
 		conns:    make(map[*conn]struct{}),
 	}
@@ -73,12 +69,13 @@ func New(opts Options) *Proxy {
 func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) {
 	c := newConn(p, client, upstream, dst, caller)
 	if !p.add(c) {
-		c.abort()
+		c.Abort()
 		return
 	}
 	defer p.remove(c)
-	defer c.close()
-	c.dispatch(&leg{Conn: &c.client, sock: &c.client}, &leg{Conn: &c.upstream, sock: &c.upstream})
+	// The way to the client goes with the agent, so in a drain nothing may stay queued.
+	defer func() { c.Close(p.isDraining()) }()
+	c.dispatch(&c.Client, &c.Upstream)
 }
 
 // Drain ends each HTTP connection between two requests; one that has made no
@@ -93,7 +90,7 @@ func (p *Proxy) Drain(ctx context.Context) {
 		close(p.draining)
 	}
 	for c := range p.conns {
-		c.client.wake()
+		c.Client.Wake()
 	}
 	for len(p.conns) > 0 {
 		p.empty.Wait()
@@ -115,7 +112,7 @@ func (p *Proxy) expire() {
 	left := slices.Collect(maps.Keys(p.conns))
 	p.mu.Unlock()
 	for _, c := range left {
-		c.abort()
+		c.Abort()
 	}
 }
 

@@ -81,6 +81,7 @@ func TestUnfinishedHeadsUseUpOnlyTheirFunctionsAllowance(t *testing.T) {
 }
 
 func TestPeerThatNeverReads(t *testing.T) {
+	const longStallCost, kernelShare = 64 << 10, 4 // as docs/limits.md says
 	for name, c := range map[string]struct {
 		room int
 		fill func(*wire)
@@ -116,7 +117,7 @@ func TestStalledStreamResumes(t *testing.T) {
 	w := f.connect()
 	stream := "\x00" + noise(32<<20)
 	go func() { _, _ = io.WriteString(w.client, stream) }()
-	f.untilStalled(1)
+	f.untilStalled(w)
 	w.server.want(stream)
 }
 

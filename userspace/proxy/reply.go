@@ -5,6 +5,7 @@ import (
 	"strconv"
 
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -55,7 +56,7 @@ func (s *session) refuse(req *http1.Request, d decide.Decision) {
 		// After each of these, there is no telling where the next request begins, for us or
 		// for the server.
 		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect ||
-			s.upstream.ahead > 0 || s.unframed.Load(),
+			s.Upstream.Ahead() || s.unframed.Load(),
 	}
 }
 
@@ -80,7 +81,7 @@ func (s *session) answer(data []byte) (int, error) {
 			r.close = true
 		case n > 0:
 			return n, nil
-		case s.client.eof, s.graceOver():
+		case s.Client.EOF(), s.graceOver():
 			r.close = true
 		default:
 			return 0, nil
@@ -92,15 +93,15 @@ func (s *session) answer(data []byte) (int, error) {
 		if r.queued {
 			own = 1
 		}
-		if !s.answered(own) && !s.stopped.Load() {
-			return len(data), errPause
+		if !s.answered(own) && !s.Stopped() {
+			return len(data), stream.ErrPause
 		}
 		return len(data), s.handOn(stepHangUp)
 	}
 	if !s.answered(0) {
-		return 0, errPause
+		return 0, stream.ErrPause
 	}
-	if s.ended.Load() > 0 {
+	if s.Ended() {
 		return len(data), s.handOn(stepHangUp)
 	}
 	if err := s.sendReply(); err != nil {
@@ -113,12 +114,12 @@ func (s *session) answer(data []byte) (int, error) {
 // sendFinalReply runs when both pumps have stopped.
 func (s *session) sendFinalReply() {
 	serverAnswered := s.reply.queued && s.queue.within(0)
-	if s.ended.Load() == 0 && !s.response.Started() && !serverAnswered && !s.switched {
+	if !s.Ended() && !s.response.Started() && !serverAnswered && !s.switched {
 		_ = s.sendReply()
 	}
-	if s.reply.queued || s.upstream.ahead > 0 {
+	if s.reply.queued || s.Upstream.Ahead() {
 		// The server has part of a request, and must not take a close for its end.
-		s.upstream.sock.reset()
+		s.Upstream.Reset()
 	}
 }
 
@@ -133,7 +134,7 @@ func (s *session) sendReply() error {
 		b = append(b, b[:body]...)
 	}
 	*buf = b
-	_, err := s.client.Write(b[body:])
+	_, err := s.Client.Write(b[body:])
 	return err
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -23,20 +24,20 @@ func (s *session) request(data []byte) (int, error) {
 		return s.answer(data)
 	case !s.body.Done():
 		return s.forward(data, 0)
-	case s.stopped.Load():
-		return 0, errStop
+	case s.Stopped():
+		return 0, stream.ErrStop
 	case s.conn.proxy.isDraining() && s.established.Load() && s.parser.Blank() && !s.unframed.Load():
 		if s.answered(0) {
 			return len(data), s.handOn(stepQuit)
 		}
 		if len(data) > 0 {
-			return 0, errPause
+			return 0, stream.ErrPause
 		}
 		return 0, nil
 	case len(data) == 0:
 		return 0, nil
 	case s.barrier && !s.answered(0):
-		return 0, errPause
+		return 0, stream.ErrPause
 	}
 	s.barrier = false
 
@@ -69,9 +70,9 @@ func (s *session) request(data []byte) (int, error) {
 func (s *session) establish() {
 	s.established.Store(true)
 	if s.greeted.Load() {
-		s.upstream.sock.wake()
+		s.Upstream.Wake()
 	}
-	if s.client.layers > 0 {
+	if s.Client.Layers() > 0 {
 		s.conn.caller.CountConnection(decide.HTTPS1)
 	} else {
 		s.conn.caller.CountConnection(decide.HTTP1)
@@ -85,7 +86,7 @@ func (s *session) decide(req *http1.Request) decide.Decision {
 	}
 	url := scratch.Get().(*[]byte)
 	defer scratch.Put(url)
-	*url = policy.AppendURL((*url)[:0], s.client.scheme(), host, req.Target)
+	*url = policy.AppendURL((*url)[:0], scheme(s.Client), host, req.Target)
 	return s.conn.caller.Decide(*url, req.Trace)
 }
 
@@ -100,7 +101,7 @@ func (s *session) forward(data []byte, head int) (int, error) {
 		s.reply.queued = true
 		return len(data), nil
 	}
-	return s.upstream.Write(data[:head+n])
+	return s.Upstream.Write(data[:head+n])
 }
 
 // noRequest deals with data that does not begin with a whole, sound head.
@@ -118,7 +119,7 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 	case s.parser.Blank() && (errors.Is(err, http1.ErrHeadTooLarge) || !first && errors.Is(err, http1.ErrIncomplete)):
 		// Empty lines between requests belong to none.
 		s.parser = http1.RequestParser{}
-		return s.upstream.Write(data[:min(len(data), http1.MaxHead)])
+		return s.Upstream.Write(data[:min(len(data), http1.MaxHead)])
 	case errors.Is(err, http1.ErrHeadTooLarge):
 		s.conn.caller.CountLimit(limitHeadSize)
 		s.reject(statusHeadTooLarge, err)
@@ -128,7 +129,7 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 		return len(data), nil
 	case first && !s.parser.Certain(data):
 		return 0, s.undecided(data)
-	case s.client.eof && s.upstream.ahead > 0:
+	case s.Client.EOF() && s.Upstream.Ahead():
 		return 0, errCutShort
 	}
 	// A head that never ends is never sent: some servers would act on it.
@@ -146,13 +147,13 @@ const (
 // ahead, and still parsed as more come. No server acts on a request line before
 // its end, which is held back like any head.
 func (s *session) undecided(data []byte) error {
-	if s.client.eof {
+	if s.Client.EOF() {
 		// To some servers the end of the stream ends a line.
 		var p http1.RequestParser
 		if err := p.Parse(append(slices.Clone(data), '\n'), new(http1.Request)); errors.Is(err, http1.ErrNotHTTP) || p.Blank() {
 			return s.handOn(stepRelay)
 		}
-		if s.upstream.ahead > 0 {
+		if s.Upstream.Ahead() {
 			return errCutShort
 		}
 		return nil
@@ -160,7 +161,5 @@ func (s *session) undecided(data []byte) error {
 	if !s.greeted.Load() && !s.graceOver() {
 		return nil
 	}
-	_, err := s.upstream.Write(data)
-	s.upstream.ahead = len(data)
-	return err
+	return s.Upstream.WriteAhead(data)
 }

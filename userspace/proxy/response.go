@@ -3,14 +3,15 @@ package proxy
 import (
 	"bytes"
 
+	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/http1"
 )
 
 // respond is the consumer of the upstream's bytes. It passes all of them on,
 // and follows the framing only to know whose turn it is.
 func (s *session) respond(data []byte) (int, error) {
-	if s.stopped.Load() {
-		return 0, errStop
+	if s.Stopped() {
+		return 0, stream.ErrStop
 	}
 	if len(data) == 0 {
 		return 0, nil
@@ -26,9 +27,9 @@ func (s *session) respond(data []byte) (int, error) {
 		for ; ok; asked, ok = s.queue.oldest() {
 			s.pop(asked)
 		}
-		return s.client.Write(data)
+		return s.Client.Write(data)
 	}
-	if n, err := s.client.Write(data[:n]); err != nil {
+	if n, err := s.Client.Write(data[:n]); err != nil {
 		return n, err
 	}
 	switch progress {
@@ -39,7 +40,7 @@ func (s *session) respond(data []byte) (int, error) {
 		s.pop(asked)
 	case http1.Switched:
 		s.switched = true
-		return n, errStop
+		return n, stream.ErrStop
 	case http1.More:
 	}
 	return n, nil
@@ -47,7 +48,7 @@ func (s *session) respond(data []byte) (int, error) {
 
 func (s *session) pop(asked http1.Asked) {
 	if s.queue.pop(asked) {
-		s.client.sock.wake()
+		s.Client.Wake()
 	}
 }
 
@@ -57,15 +58,15 @@ func (s *session) unasked(data []byte) (int, error) {
 	if !s.established.Load() && !s.relayed {
 		// An HTTP/2 server may speak first, but its client never waits for that. The
 		// code for HTTP/2 must get these frames.
-		if (s.conn.upgraded || isSettingsFrame(data)) && s.ended.Load() == 0 {
-			return 0, errPause
+		if (s.conn.upgraded || isSettingsFrame(data)) && !s.Ended() {
+			return 0, stream.ErrPause
 		}
 		s.relayed = true
 		if !bytes.HasPrefix(data, []byte("HTTP/")) {
 			s.conn.countOpaque()
 		}
 	}
-	return s.client.Write(data)
+	return s.Client.Write(data)
 }
 
 // isSettingsFrame looks for a short frame of type 4 with no flags on stream 0.

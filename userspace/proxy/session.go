@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -15,7 +16,7 @@ const graceTime = 200 * time.Millisecond
 // session is a connection from its first byte for as long as it is, or may yet
 // prove to be, HTTP/1.
 type session struct {
-	duplex
+	stream.Duplex
 	conn  *conn
 	queue queue
 
@@ -44,16 +45,16 @@ type offer struct {
 	tunnel string
 }
 
-func newSession(client, upstream *leg) *session {
-	s := &session{conn: client.sock.conn}
-	s.client, s.upstream = client, upstream
+func newSession(c *conn, client, upstream *stream.Leg) *session {
+	s := &session{conn: c}
+	s.Client, s.Upstream = client, upstream
 	return s
 }
 
 func (s *session) run() step {
-	s.both(s.pumpRequests, s.pumpResponses)
+	s.Run(s.pumpRequests, s.pumpResponses)
 	switch {
-	case s.failed.Load():
+	case s.Failed():
 		return stepClose
 	case s.next == stepHangUp:
 		s.sendFinalReply()
@@ -71,21 +72,21 @@ func (s *session) run() step {
 
 func (s *session) pumpRequests() error {
 	for {
-		err := s.client.pump(consumerFunc(s.request), s.upstream, requestBody{s})
-		if leaving := s.stopped.Load() || s.next != stepClose; leaving || !errors.Is(err, errNoRoom) {
+		err := s.Client.Pump(s.request, s.Upstream, requestBody{s})
+		if leaving := s.Stopped() || s.next != stepClose; leaving || !errors.Is(err, stream.ErrNoRoom) {
 			return err
 		}
 		// Bytes were lost, so no further request can be read.
-		s.client.forget()
+		s.Client.Forget()
 		if s.reply.status == 0 {
-			s.reply = reply{status: statusNoRoom, problem: errNoRoom}
+			s.reply = reply{status: statusNoRoom, problem: stream.ErrNoRoom}
 		}
 		s.reply.close = true
 	}
 }
 
 func (s *session) pumpResponses() error {
-	return s.upstream.pump(consumerFunc(s.respond), s.client, &s.response.Body)
+	return s.Upstream.Pump(s.respond, s.Client, &s.response.Body)
 }
 
 // requestBody keeps the body of a refused request from being spliced upstream.
@@ -103,20 +104,20 @@ func (b requestBody) Skip(n int64) { b.s.body.Skip(n) }
 // handOn ends the session.
 func (s *session) handOn(next step) error {
 	s.next = next
-	return errStop
+	return stream.ErrStop
 }
 
 // answered reports whether all but n of the forwarded requests have had their
 // answers, or never will. If not, the client's pump is woken when that may have changed.
 func (s *session) answered(n uint64) bool {
-	return s.queue.within(n) || s.ended.Load() > 0
+	return s.queue.within(n) || s.Ended()
 }
 
 // graceOver starts the grace if need be, and reports whether it has run out.
 func (s *session) graceOver() bool {
 	if s.graceEnd.IsZero() {
 		s.graceEnd = time.Now().Add(graceTime)
-		time.AfterFunc(graceTime, s.client.sock.wake)
+		time.AfterFunc(graceTime, s.Client.Wake)
 	}
 	return !time.Now().Before(s.graceEnd)
 }

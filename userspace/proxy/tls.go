@@ -11,6 +11,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -30,10 +31,10 @@ const (
 )
 
 // serveTLS serves a connection whose client has begun a TLS handshake.
-func (c *conn) serveTLS(client, upstream *leg) {
+func (c *conn) serveTLS(client, upstream *stream.Leg) {
 	hello, err := peekHello(client)
 	if err != nil {
-		c.passReset()
+		c.PassReset()
 		return
 	}
 	host, port, _ := net.SplitHostPort(c.authority())
@@ -51,7 +52,7 @@ func (c *conn) serveTLS(client, upstream *leg) {
 		c.refuseTLS(client, upstream, alertAccessDenied)
 		return
 	}
-	c.relay(client, upstream)
+	stream.Relay(client, upstream)
 }
 
 // isHostName keeps a server name that is none from posing as a path or a port.
@@ -61,7 +62,7 @@ func isHostName(name string) bool {
 }
 
 // refuseTLS answers a ClientHello with a fatal alert.
-func (c *conn) refuseTLS(client, upstream *leg, alert byte) {
+func (c *conn) refuseTLS(client, upstream *stream.Leg, alert byte) {
 	const recordAlert, fatal = 21, 2
 	_, _ = client.Write([]byte{recordAlert, 3, 3, 0, 2, fatal, alert}) // hangUp meets the same error
 	c.hangUp(client, upstream)
@@ -72,11 +73,11 @@ var errHelloRead = errors.New("the ClientHello has been read")
 // peekHello returns the ClientHello, or nil if crypto/tls can make nothing of
 // it. Either way the leg still holds every byte. An error means that the
 // connection has failed.
-func peekHello(client *leg) (hello *tls.ClientHelloInfo, err error) {
+func peekHello(client *stream.Leg) (hello *tls.ClientHelloInfo, err error) {
 	if err := client.SetReadDeadline(time.Now().Add(helloTime)); err != nil {
 		return nil, err
 	}
-	peek := &peeker{leg: client}
+	peek := &peeker{Leg: client}
 	// The handshake always fails: at the latest here, before it has cost anything.
 	_ = tls.Server(peek, &tls.Config{GetConfigForClient: func(info *tls.ClientHelloInfo) (*tls.Config, error) {
 		hello = &tls.ClientHelloInfo{ServerName: info.ServerName, SupportedProtos: info.SupportedProtos}
@@ -90,7 +91,7 @@ func peekHello(client *leg) (hello *tls.ClientHelloInfo, err error) {
 
 // peeker reads a leg without consuming anything, and swallows what is written.
 type peeker struct {
-	*leg
+	*stream.Leg
 	offset int
 	err    error
 }
@@ -99,14 +100,10 @@ func (p *peeker) Read(buf []byte) (int, error) {
 	if p.offset >= maxHelloSize {
 		return 0, io.EOF
 	}
-	if p.offset == len(p.held) && p.err == nil {
-		var n int
-		n, p.err = p.Conn.Read(buf)
-		if err := p.hold(buf[:n]); err != nil {
-			p.err = err
-		}
+	if p.offset == len(p.Held()) && p.err == nil {
+		p.err = p.Fill()
 	}
-	n := copy(buf, p.held[p.offset:])
+	n := copy(buf, p.Held()[p.offset:])
 	if p.offset += n; n == 0 {
 		return 0, p.err
 	}

@@ -8,6 +8,7 @@ import (
 
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy/ca"
+	"egress-guard/userspace/proxy/stream"
 )
 
 const (
@@ -59,19 +60,18 @@ var (
 // inspect stands between the client and host with a TLS connection to each. The
 // upstream comes first: the client must not get a valid certificate from us for
 // a server that has none, and must be offered the protocol that the server chose.
-func (c *conn) inspect(client, upstream *leg, host string, protocols []string) {
-	if !c.caller.Reserve(handshakeCost) {
-		c.caller.CountLimit(limitBuffered)
+func (c *conn) inspect(client, upstream *stream.Leg, host string, protocols []string) {
+	if !(allowance{c.caller}).Reserve(handshakeCost) {
 		c.refuseTLS(client, upstream, alertInternalError)
 		return
 	}
-	c.setDeadlines(time.Now().Add(handshakeTime))
+	c.SetDeadline(time.Now().Add(handshakeTime))
 	var inner *tls.Conn
 	outer, leaf, alert := c.connectUpstream(upstream, host, protocols)
 	if alert == 0 {
 		inner = c.acceptClient(client, host, leaf, outer.ConnectionState().NegotiatedProtocol)
 	}
-	c.setDeadlines(time.Time{})
+	c.SetDeadline(time.Time{})
 	c.caller.Release(handshakeCost)
 
 	switch {
@@ -80,10 +80,10 @@ func (c *conn) inspect(client, upstream *leg, host string, protocols []string) {
 	case inner == nil:
 		_ = outer.CloseWrite()
 	default:
-		began, plain := time.Now(), client.over(inner)
-		c.dispatch(plain, upstream.over(outer.Conn))
+		began, plain := time.Now(), client.Over(inner)
+		c.dispatch(plain, upstream.Over(outer.Conn))
 		// Bun looks at the certificate only after the handshake.
-		if !plain.heard && !outer.wantsCertificate && !c.proxy.isDraining() && time.Since(began) < secondThoughts {
+		if !plain.Heard() && !outer.wantsCertificate && !c.proxy.isDraining() && time.Since(began) < secondThoughts {
 			c.warn(troubleDistrust, host, nil)
 		}
 	}
@@ -95,15 +95,9 @@ type upstreamTLS struct {
 	wantsCertificate bool
 }
 
-func (c *conn) setDeadlines(t time.Time) {
-	// These fail only on a closed socket, as its next read or write will.
-	_ = c.client.SetDeadline(t)
-	_ = c.upstream.SetDeadline(t)
-}
-
 // connectUpstream returns a verified connection to host and a certificate to
 // stand in for it, or else the alert for the client.
-func (c *conn) connectUpstream(upstream *leg, host string, protocols []string) (_ *upstreamTLS, _ *tls.Certificate, alert byte) {
+func (c *conn) connectUpstream(upstream *stream.Leg, host string, protocols []string) (_ *upstreamTLS, _ *tls.Certificate, alert byte) {
 	outer := new(upstreamTLS)
 	outer.Conn = tls.Client(upstream, &tls.Config{
 		ServerName: host,
@@ -142,7 +136,7 @@ func (c *conn) connectUpstream(upstream *leg, host string, protocols []string) (
 }
 
 // acceptClient returns nil if the handshake fails.
-func (c *conn) acceptClient(client *leg, host string, leaf *tls.Certificate, protocol string) *tls.Conn {
+func (c *conn) acceptClient(client *stream.Leg, host string, leaf *tls.Certificate, protocol string) *tls.Conn {
 	config := &tls.Config{
 		Certificates:                []tls.Certificate{*leaf},
 		SessionTicketsDisabled:      true, // no later connection has this config's keys

@@ -114,7 +114,7 @@ func TestUninspectedTLSOverBudget(t *testing.T) {
 			w := f.connect()
 			for i, part := range parts {
 				if i > 0 {
-					f.until("the first part is held", f.holds)
+					f.untilRead(w.accepted)
 				}
 				w.client.send(part)
 			}
@@ -124,15 +124,6 @@ func TestUninspectedTLSOverBudget(t *testing.T) {
 			f.wantCharged(0, 1)
 		})
 	}
-}
-
-func (f *tlsFixture) holds() (held bool) {
-	f.proxy.mu.Lock()
-	defer f.proxy.mu.Unlock()
-	for c := range f.proxy.conns {
-		held = held || c.held.Load() > 0
-	}
-	return held
 }
 
 func TestOddTLSIsChargedToTheAddressAndRelayed(t *testing.T) {

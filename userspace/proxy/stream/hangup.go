@@ -1,4 +1,4 @@
-package proxy
+package stream
 
 import (
 	"os"
@@ -26,8 +26,8 @@ type hangupWatcher struct {
 	sockets map[int32]*socket
 }
 
-// sharedHangupWatcher lasts as long as the process.
-var sharedHangupWatcher = sync.OnceValue(func() *hangupWatcher {
+// hangups returns the one watcher, which lasts as long as the process.
+var hangups = sync.OnceValue(func() *hangupWatcher {
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil

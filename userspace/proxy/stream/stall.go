@@ -1,4 +1,4 @@
-package proxy
+package stream
 
 import (
 	"errors"
@@ -10,11 +10,11 @@ import (
 )
 
 const (
-	// stallTime is how long a write may wait before it counts as a long stall, and
+	// StallTime is how long a write may wait before it counts as a long stall, and
 	// how long the bytes from an end that has failed wait for the other to take them.
-	stallTime = time.Second
+	StallTime = time.Second
 
-	// A long stall takes longStallCost from the function's allowance, or one part
+	// A long stall takes longStallCost from the allowance, or one part
 	// in kernelShare of what lies in its socket buffers if that is more. Those are
 	// the agent's memory too, and a fast transfer grows them to megabytes.
 	longStallCost = 64 << 10
@@ -42,9 +42,9 @@ func (s *socket) beginStall(holds int) error {
 	s.stall.mu.Lock()
 	defer s.stall.mu.Unlock()
 	if s.stall.timer == nil {
-		s.stall.timer = time.AfterFunc(stallTime, s.checkStall)
+		s.stall.timer = time.AfterFunc(StallTime, s.checkStall)
 	} else {
-		s.stall.timer.Reset(stallTime)
+		s.stall.timer.Reset(StallTime)
 	}
 	return s.reserveForStall(holds)
 }
@@ -54,11 +54,11 @@ func (s *socket) checkStall() {
 	hopeless := false
 	if s.stall.active.Load() {
 		hopeless = s.peer.failed() || s.reserveForStall(s.longStallCost()) != nil
-		s.stall.timer.Reset(stallTime)
+		s.stall.timer.Reset(StallTime)
 	}
 	s.stall.mu.Unlock()
 	if hopeless {
-		s.conn.abort()
+		s.pair.Abort()
 	}
 }
 
@@ -75,8 +75,7 @@ func (s *socket) queued(queue uint) (bytes int) {
 // reserveForStall brings what the stall has reserved up to total.
 func (s *socket) reserveForStall(total int) error {
 	if more := total - s.stall.reserved; more > 0 {
-		if !s.conn.caller.Reserve(more) {
-			s.conn.caller.CountLimit(limitBuffered)
+		if !s.pair.allowance.Reserve(more) {
 			return errStalled
 		}
 		s.stall.reserved = total
@@ -93,6 +92,6 @@ func (s *socket) endStall() {
 	defer s.stall.mu.Unlock()
 	s.stall.active.Store(false)
 	s.stall.timer.Stop()
-	s.conn.caller.Release(s.stall.reserved)
+	s.pair.allowance.Release(s.stall.reserved)
 	s.stall.reserved = 0
 }

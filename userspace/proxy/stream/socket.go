@@ -1,4 +1,4 @@
-package proxy
+package stream
 
 import (
 	"errors"
@@ -32,7 +32,7 @@ var errWouldBlock error = unix.EAGAIN
 type socket struct {
 	*net.TCPConn
 	raw  syscall.RawConn
-	conn *conn
+	pair *Pair
 	peer *socket
 
 	broken   atomic.Bool // a write has failed
@@ -59,8 +59,8 @@ type socket struct {
 	sendFunc func(uintptr) bool // s.send, bound once
 }
 
-func (s *socket) init(c *conn, tcp *net.TCPConn, peer *socket) {
-	s.TCPConn, s.conn, s.peer, s.sendFunc = tcp, c, peer, s.send
+func (s *socket) init(pair *Pair, tcp *net.TCPConn, peer *socket) {
+	s.TCPConn, s.pair, s.peer, s.sendFunc = tcp, pair, peer, s.send
 	s.raw, _ = tcp.SyscallConn() // fails only for a nil connection
 }
 
@@ -89,14 +89,14 @@ func (s *socket) recv(p []byte) (int, error) {
 		return 0, io.EOF
 	}
 	if s.reads++; s.reads == readsBeforeWatching {
-		s.conn.proxy.hangups.watch(s)
+		hangups().watch(s)
 	}
 	s.dry = int(n) < len(p) && s.watched.Load()
 	return int(n), nil
 }
 
 // Write writes all of p. While it has to wait for the far end, the buffer
-// behind p counts against the function's allowance.
+// behind p counts against the allowance.
 func (s *socket) Write(p []byte) (int, error) {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
@@ -188,7 +188,7 @@ func poll(fd uintptr, events int16) int16 {
 // flush waits until the kernel has sent all that was written, the socket is
 // dead, or the deadline has passed. The zero time is no deadline.
 func (s *socket) flush(deadline time.Time) {
-	for pause := time.Millisecond; deadline.IsZero() || time.Now().Before(deadline); pause = min(2*pause, stallTime/10) {
+	for pause := time.Millisecond; deadline.IsZero() || time.Now().Before(deadline); pause = min(2*pause, StallTime/10) {
 		queued := false
 		_ = s.raw.Control(func(fd uintptr) {
 			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
@@ -206,7 +206,7 @@ func (s *socket) Close() error {
 	if s.closed.Swap(true) {
 		return nil
 	}
-	if s == &s.conn.client {
+	if s == &s.pair.client {
 		_ = s.SetLinger(-1)
 	}
 	return s.TCPConn.Close()

@@ -1,4 +1,4 @@
-package proxy
+package stream
 
 import (
 	"errors"
@@ -18,52 +18,45 @@ const (
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
-// What a consumer may tell its pump.
+// What a [Consumer] may tell its pump.
 var (
-	errPause = errors.New("read no more until woken")
-	errStop  = errors.New("the leg is handed on")
+	ErrPause = errors.New("read no more until woken")
+	ErrStop  = errors.New("the leg is handed on")
 )
 
 var errFailed = errors.New("the socket has failed")
 
-// consumer is one direction of a protocol.
-type consumer interface {
-	// consume deals with the first n bytes of data, and is called again with the
-	// rest until n is 0. What is left then is offered again with the next bytes.
-	// It is also called, with or without data, when the socket is woken and at
-	// the end of the stream.
-	consume(data []byte) (n int, err error)
-}
+// A Consumer is one direction of a protocol. It deals with the first n bytes of
+// data, and is called again with the rest until n is 0. What is left then is
+// offered again with the next bytes. It is also called, with or without data,
+// when the leg is woken and at the end of the stream.
+type Consumer func(data []byte) (n int, err error)
 
-type consumerFunc func([]byte) (int, error)
-
-func (f consumerFunc) consume(data []byte) (int, error) { return f(data) }
-
-// payload is the part of a stream that its consumer need not see.
-type payload interface {
+// A Payload is the part of a stream that its consumer need not see.
+type Payload interface {
 	Opaque() int64 // how many of the next bytes that is
 	Skip(n int64)
 }
 
 // pump moves the bytes of one leg into a consumer.
 type pump struct {
-	src      *leg
-	consumer consumer
-	dst      *leg
-	payload  payload
+	src      *Leg
+	consumer Consumer
+	dst      *Leg
+	payload  Payload
 
 	bulk bool // the last read filled the buffer
 	err  error
 }
 
-// pump feeds c until the stream ends (io.EOF), fails, or c returns an error. If
+// Pump feeds c until the stream ends (io.EOF), fails, or c returns an error. If
 // c writes to dst, long runs of the payload may go there directly.
-func (l *leg) pump(c consumer, dst *leg, payload payload) error {
+func (l *Leg) Pump(c Consumer, dst *Leg, payload Payload) error {
 	p := &pump{src: l, consumer: c, dst: dst, payload: payload}
 	sock, turn := l.sock, p.turn
 	sock.reads = 0
 	defer sock.setPumping(false)
-	defer sock.conn.proxy.hangups.forget(sock)
+	defer hangups().forget(sock)
 	for {
 		// In this order, a wake is either seen by the consumer or ends the wait.
 		sock.setPumping(true)
@@ -74,10 +67,10 @@ func (l *leg) pump(c consumer, dst *leg, payload payload) error {
 		case err == nil:
 			p.err = nil
 			err = sock.raw.Read(turn)
-			if p.err != nil && !errors.Is(p.err, errPause) {
+			if p.err != nil && !errors.Is(p.err, ErrPause) {
 				return p.err
 			}
-		case errors.Is(err, errPause):
+		case errors.Is(err, ErrPause):
 			if err = sock.raw.Read(func(uintptr) bool { return sock.failed() }); err == nil {
 				return errFailed
 			}
@@ -163,12 +156,12 @@ func (p *pump) offer(fresh []byte) error {
 	var err error
 	rest := data
 	for n := 1; n > 0 && err == nil; {
-		n, err = p.consumer.consume(rest)
+		n, err = p.consumer(rest)
 		rest = rest[n:]
 	}
 	if wasHeld {
 		l.consume(len(data) - len(rest))
-	} else if len(rest) > 0 && (err == nil || errors.Is(err, errPause) || errors.Is(err, errStop)) {
+	} else if len(rest) > 0 && (err == nil || errors.Is(err, ErrPause) || errors.Is(err, ErrStop)) {
 		if err := l.hold(rest); err != nil {
 			return err
 		}
