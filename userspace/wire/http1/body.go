@@ -11,6 +11,8 @@ type Body struct {
 
 type bodyState uint8
 
+// These numbers pass from one release to the next in pinned kernel memory, by
+// way of [Body.Save]. Never change or reuse one, or what left means with it.
 const (
 	bodyDone bodyState = iota
 	sized
@@ -38,6 +40,22 @@ func sizedBody(length int64) Body {
 
 // Done reports whether the whole body has been scanned.
 func (b *Body) Done() bool { return b.state == bodyDone }
+
+// Endless reports whether only the end of the connection ends the body.
+func (b *Body) Endless() bool { return b.state == untilClose }
+
+// Save returns b as two numbers, which [LoadBody] takes in this release and in later ones.
+func (b Body) Save() (left int64, state uint8) { return b.left, uint8(b.state) }
+
+// LoadBody returns the body that [Body.Save] described. Numbers that this
+// release cannot have saved give an endless body, so that no end is guessed.
+func LoadBody(left int64, state uint8) Body {
+	b := Body{left: left, state: bodyState(state)}
+	if b.state > finalLF || left < 0 || left == 0 && (b.state == sized || b.state == chunkData) {
+		return Body{state: untilClose}
+	}
+	return b
+}
 
 // Opaque returns how many of the next bytes Scan need not see. A caller that
 // passes them on unseen reports that with [Body.Skip].

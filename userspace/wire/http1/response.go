@@ -60,8 +60,26 @@ type Response struct {
 	partial [64]byte // the start of a line that is split over calls
 }
 
+// ResumeResponse returns a scanner that is in the middle of body, or a new one
+// if body is done.
+func ResumeResponse(body Body) Response { return Response{Body: body} }
+
 // Started reports whether Scan is in the middle of a response.
-func (r *Response) Started() bool { return r.status != 0 || r.kept != 0 }
+func (r *Response) Started() bool { return r.InHead() || !r.Body.Done() }
+
+// InHead reports whether Scan is in the middle of a head.
+func (r *Response) InHead() bool { return r.Body.Done() && (r.status != 0 || r.kept != 0) }
+
+// Skip moves past n bytes of the body that Scan has not seen, at most
+// [Body.Opaque]. If they end the response, it returns [Ended], and r is as new.
+func (r *Response) Skip(n int64) Progress {
+	r.Body.Skip(n)
+	if n == 0 || !r.Body.Done() {
+		return More
+	}
+	*r = Response{}
+	return Ended
+}
 
 // Scan returns how many bytes at the start of data belong to the response to
 // a request of the given kind. After an error, r is as new.

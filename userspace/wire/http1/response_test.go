@@ -83,3 +83,39 @@ func checkResponses(t *testing.T, stream string, size int) {
 		t.Fatalf("responses end at %v, but at %v when split", whole, split)
 	}
 }
+
+func TestResponseIsResumedAndSkipped(t *testing.T) {
+	var r Response
+	scan := func(data string, want Progress, inHead bool) {
+		t.Helper()
+		if n, got, err := r.Scan([]byte(data), AskedPlain); n != len(data) || got != want || err != nil || r.InHead() != inHead {
+			t.Fatalf("%q: %d, %v, %v, and InHead is %v", data, n, got, err, r.InHead())
+		}
+	}
+	scan("HT", More, true)
+	scan("TP/1.1 200 OK\r\n", More, true)
+	if r.Skip(0) != More || !r.InHead() {
+		t.Fatal("skipping nothing ended a head")
+	}
+	scan("Content-Length: 5\r\n\r\na", More, false)
+	if r = ResumeResponse(r.Body); !r.Started() || r.InHead() {
+		t.Fatal("the scanner is not in the middle of the body")
+	}
+	if r.Skip(3) != More || r.Skip(1) != Ended || r != (Response{}) {
+		t.Fatalf("after the last byte, the scanner is %+v", r)
+	}
+
+	scan(ok+"Transfer-Encoding: chunked\r\n\r\n5\r\n", More, false)
+	if r = ResumeResponse(r.Body); r.Skip(5) != More {
+		t.Fatal("a chunk ended the response")
+	}
+	scan("\r\n0\r\n\r\n", Ended, false)
+
+	scan(ok+"\r\n", More, false)
+	if r.Skip(1<<62) != More || !r.Body.Endless() {
+		t.Fatal("a close-delimited body has an end")
+	}
+	if ResumeResponse(Body{}) != (Response{}) {
+		t.Fatal("a body that is done does not give a new scanner")
+	}
+}
