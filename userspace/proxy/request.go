@@ -9,6 +9,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/proxy/stream"
+	"egress-guard/userspace/wire/hello"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -108,9 +109,9 @@ func (s *session) forward(data []byte, head int) (int, error) {
 func (s *session) noRequest(data []byte, err error) (int, error) {
 	first := !s.established.Load()
 	switch {
-	case first && data[0] == tlsHandshake && len(data) == 1:
+	case first && hello.MayStart(data):
 		return 0, s.undecided(data)
-	case first && data[0] == tlsHandshake && data[1] == tlsMajorVersion:
+	case first && hello.Starts(data):
 		return 0, s.handOn(stepTLS)
 	case first && errors.Is(err, http1.ErrHTTP2):
 		return 0, s.handOn(stepHTTP2)
@@ -135,12 +136,6 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 	// A head that never ends is never sent: some servers would act on it.
 	return 0, nil
 }
-
-// The first two bytes of a ClientHello record.
-const (
-	tlsHandshake    = 0x16
-	tlsMajorVersion = 3
-)
 
 // undecided deals with first bytes that may begin a request line, or be all
 // that another protocol says before it waits. After the grace they are sent

@@ -18,6 +18,7 @@ import (
 
 	"egress-guard/tests/pki"
 	"egress-guard/userspace/proxy/ca"
+	"egress-guard/userspace/wire/hello"
 )
 
 const tlsPolicy = `
@@ -131,7 +132,7 @@ func TestOddTLSIsChargedToTheAddressAndRelayed(t *testing.T) {
 		"no ClientHello":   "\x16\x03\x01\x00\x04\x63\x00\x00\x00",
 		"trailing dot":     strings.Replace(clientHello("no.testx"), "no.testx", "no.test.", 1),
 		"huge ClientHello": "\x16\x03\x01\x00\x04\x01\xff\xff\xff",
-		"endless records":  "\x16\x03\x01\x00\x04\x01\x00\xff\xff" + strings.Repeat("\x16\x03\x01\x00\x01x", maxHelloSize/5),
+		"endless records":  "\x16\x03\x01\x00\x04\x01\x00\xff\xff" + strings.Repeat("\x16\x03\x01\x00\x01x", hello.MaxSize/5),
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newTLSFixture(t)
