@@ -73,6 +73,13 @@ func (c *Caller) Inspects(host string) bool {
 	return p != nil && p.Inspects(host)
 }
 
+// Enforces reports whether a request to the normalised URL could be refused: a
+// rule matches it, and the policy does more than observe. It counts nothing.
+func (c *Caller) Enforces(url []byte) bool {
+	p := c.binding.Load().Policy
+	return p != nil && !p.Observe && p.Match(url) != nil
+}
+
 // Decide charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
 func (c *Caller) Decide(url []byte, id trace.ID) Decision {

@@ -311,3 +311,13 @@ func TestALoggedChainClaimsNoMoreThanIsKnown(t *testing.T) {
 	forwarded(c, 4, trace.ID{1})
 	equal(t, "chains that say that they are inferred", w.lines("inferred"), 1)
 }
+
+func TestEnforces(t *testing.T) {
+	w := newWorld(t, 10)
+	c := w.caller("a", "local: 1, global: 1")
+	equal(t, "a URL with a rule", c.Enforces(anyURL), true)
+	equal(t, "a URL with none", c.Enforces([]byte("http://other.test/")), false)
+	equal(t, "requests left afterwards", forwarded(c, 9, trace.ID{}), 1)
+	equal(t, "in observe mode", w.caller("b", "local: 1, global: 1", "mode: observe").Enforces(anyURL), false)
+	equal(t, "with no policy", w.NewCaller("/other").Enforces(anyURL), false)
+}
