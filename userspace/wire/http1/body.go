@@ -38,6 +38,12 @@ func sizedBody(length int64) Body {
 	return Body{left: length, state: sized}
 }
 
+// EndlessBody returns a body that only the end of the connection ends.
+func EndlessBody() Body { return Body{state: untilClose} }
+
+// Chunked reports whether the body is in chunks, so that Scan may find it faulty.
+func (b *Body) Chunked() bool { return b.state >= chunkStart }
+
 // Done reports whether the whole body has been scanned.
 func (b *Body) Done() bool { return b.state == bodyDone }
 
@@ -52,7 +58,7 @@ func (b Body) Save() (left int64, state uint8) { return b.left, uint8(b.state) }
 func LoadBody(left int64, state uint8) Body {
 	b := Body{left: left, state: bodyState(state)}
 	if b.state > finalLF || left < 0 || left == 0 && (b.state == sized || b.state == chunkData) {
-		return Body{state: untilClose}
+		return EndlessBody()
 	}
 	return b
 }

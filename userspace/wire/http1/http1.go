@@ -1,7 +1,7 @@
 // Package http1 finds where HTTP/1 messages begin and end in a byte stream,
 // and reads from each request the little that charging it takes. It does no
-// I/O, allocates nothing, changes no byte, and takes linear time however the
-// stream is split.
+// I/O, allocates nothing, and takes linear time however the stream is split.
+// Only [AppendClosing] changes a byte.
 //
 // For requests, call [RequestParser.Parse] until it yields a head, then
 // [Body.Scan] until the body is done, and begin again. For responses, call
@@ -10,7 +10,8 @@
 // The two directions are strict in opposite ways. Whatever an ordinary server
 // could take for a request line is one, so that no request passes as "not
 // HTTP", but a request whose end two servers could see differently is an
-// error. Responses are read leniently, since only their ends matter.
+// error, which [RequestParser.ParseLenient] reads past. Responses are
+// read leniently, since only their ends matter.
 package http1
 
 import (
@@ -90,6 +91,7 @@ func fieldNamed(name []byte) field {
 type framing struct {
 	length    int64
 	hasLength bool
+	badLength bool // a request gives a length that cannot be used
 	hasCoding bool
 	chunked   bool // the last coding is chunked
 	recoded   bool // a coding follows chunked
@@ -121,6 +123,27 @@ func (f *framing) addCodings(value []byte) {
 		f.recoded = f.recoded || f.chunked
 		f.chunked = equalFold(trim(coding), "chunked")
 	}
+}
+
+// addRepeatedLength takes a list such as "5, 5", which RFC 9112 lets stand for one length.
+func (f *framing) addRepeatedLength(list []byte) error {
+	for value := range bytes.SplitSeq(list, []byte{','}) {
+		if err := f.addLength(trim(value)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// requestBody applies RFC 9112, section 6.3. The body is endless where that gives it no end.
+func (f *framing) requestBody() Body {
+	switch {
+	case f.chunked:
+		return Body{state: chunkStart}
+	case f.hasCoding, f.badLength:
+		return EndlessBody()
+	}
+	return sizedBody(f.length)
 }
 
 // listHas reports whether a comma-separated list holds the lower-case word.
@@ -163,6 +186,8 @@ func trim(b []byte) []byte {
 
 // isSpace is true of all that RFC 9112 lets a server split a request line at, and of LF.
 func isSpace(c byte) bool { return c == ' ' || '\t' <= c && c <= '\r' }
+
+func isEmptyLine(line []byte) bool { return string(line) == "\r\n" || string(line) == "\n" }
 
 func isDigit(c byte) bool { return '0' <= c && c <= '9' }
 

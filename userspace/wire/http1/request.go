@@ -2,6 +2,7 @@ package http1
 
 import (
 	"bytes"
+	"errors"
 
 	"egress-guard/userspace/wire/trace"
 )
@@ -15,6 +16,11 @@ type Request struct {
 	Trace  trace.ID
 	Body   Body
 
+	// Fault is the error that Parse would return, and is set only by ParseLenient.
+	// Body is then endless unless RFC 9112 still says where it ends.
+	Fault     error
+	OtherHost []byte // the last Host field that differs from the first, or nil
+
 	Simple  bool // HTTP/0.9: a request line alone, answered with no head
 	HTTP10  bool // older than HTTP/1.1
 	Close   bool // the client will not use the connection again
@@ -22,6 +28,10 @@ type Request struct {
 	Upgrade bool // the client offers another protocol
 	H2C     bool // HTTP/2 is among those offered
 }
+
+// Long reports whether the head goes on past [MaxHead]. Then r describes only
+// its start, and Len and Body mean nothing: a [LongHead] finds its end.
+func (r *Request) Long() bool { return r.Fault == ErrHeadTooLarge } //nolint:errorlint // never wrapped
 
 // RequestParser parses the request heads of one connection. The zero value is
 // ready to use.
@@ -31,13 +41,15 @@ type RequestParser struct {
 	line    int32 // where the current line begins
 
 	method, target, host span
+	otherHost            span
 	value                span // of the last field, which the next line may still continue
 	field                field
 
 	parent  trace.Parent
 	framing framing
+	fault   SyntaxError // the first
 
-	hasHost, http10, close, keepAlive, expect, upgrade, h2c bool
+	hasHost, unframed, http10, close, keepAlive, expect, upgrade, h2c bool
 }
 
 type stage uint8
@@ -58,15 +70,51 @@ func (s span) of(buf []byte) []byte { return buf[s.from:s.to] }
 // next head. After [ErrIncomplete], call it again with the same bytes and more;
 // it goes on where it stopped. After any other error the stream is lost.
 func (p *RequestParser) Parse(buf []byte, req *Request) error {
+	err := p.parseBounded(buf, req)
+	if p.fault != "" {
+		return p.fault
+	}
+	if err == nil {
+		*p = RequestParser{}
+	}
+	return err
+}
+
+// ParseLenient is like Parse for a caller that may forward a faulty request. It
+// reads on past a [SyntaxError], and puts that or [ErrHeadTooLarge] in
+// req.Fault. It returns ErrHeadTooLarge only if all it has seen is white space.
+func (p *RequestParser) ParseLenient(buf []byte, req *Request) error {
+	err := p.parseBounded(buf, req)
+	if err == ErrHeadTooLarge && !p.Blank() { //nolint:errorlint // never wrapped
+		p.finishLong(buf[:MaxHead], req)
+		err = nil
+	}
+	if err == nil {
+		*p = RequestParser{}
+	}
+	return err
+}
+
+func (p *RequestParser) parseBounded(buf []byte, req *Request) error {
 	buf = buf[:min(len(buf), MaxHead)]
 	err := p.parse(buf, req)
-	switch {
-	case err == nil:
-		*p = RequestParser{}
-	case err == ErrIncomplete && len(buf) == MaxHead: //nolint:errorlint // never wrapped
+	if err == ErrIncomplete && len(buf) == MaxHead { //nolint:errorlint // never wrapped
 		return p.overflow(buf)
 	}
 	return err
+}
+
+// finishLong describes the start of a head that goes on past buf.
+func (p *RequestParser) finishLong(buf []byte, req *Request) {
+	switch p.stage {
+	case inMethod:
+		p.method.to = MaxHead
+	case inRequestLine:
+		p.target = trimSpan(buf, span{p.method.to, MaxHead})
+	default:
+	}
+	p.finish(buf, req)
+	req.Fault = ErrHeadTooLarge
 }
 
 // Blank reports whether Parse has seen nothing but white space.
@@ -119,22 +167,22 @@ func (p *RequestParser) parse(buf []byte, req *Request) error {
 			line.to--
 		}
 
-		var err error
 		switch {
 		case p.stage == inRequestLine:
-			var simple bool
-			if simple, err = p.requestLine(buf, line); simple {
-				err = p.finish(buf, req)
-				req.Simple = true
+			simple, err := p.requestLine(buf, line)
+			if err != nil {
 				return err
 			}
+			if simple {
+				p.finish(buf, req)
+				req.Simple = true
+				return nil
+			}
 		case line.from == line.to:
-			return p.finish(buf, req)
+			p.finish(buf, req)
+			return nil
 		default:
-			err = p.fieldLine(buf, line)
-		}
-		if err != nil {
-			return err
+			p.fieldLine(buf, line)
 		}
 	}
 }
@@ -182,7 +230,7 @@ func (p *RequestParser) requestLine(buf []byte, line span) (simple bool, err err
 	case string(buf[:line.to]) == "PRI * HTTP/2.0":
 		return false, ErrHTTP2
 	case bytes.IndexByte(buf[p.method.to:p.scanned-2], '\r') >= 0:
-		return false, errBareCR
+		p.note(errBareCR)
 	}
 	number := word[len("HTTP/"):]
 	p.stage, p.http10 = inFields, len(number) != len("1.1") || string(number) < "1.1"
@@ -193,48 +241,55 @@ func hasHTTPPrefix(b []byte) bool {
 	return len(b) >= len("http/") && equalFold(b[:len("http/")], "http/")
 }
 
-func (p *RequestParser) fieldLine(buf []byte, line span) error {
+func (p *RequestParser) fieldLine(buf []byte, line span) {
 	text := line.of(buf)
 	if bytes.IndexByte(text, '\r') >= 0 {
-		return errBareCR
+		p.note(errBareCR)
 	}
 	if text[0] == ' ' || text[0] == '\t' {
 		switch p.field {
 		case noField, hostField, lengthField, codingField:
-			return errFold
+			p.note(errFold)
 		default:
-			p.value.to = line.to
-			return nil
 		}
+		p.value.to = line.to
+		return
 	}
-	if err := p.endField(buf); err != nil {
-		return err
-	}
+	p.endField(buf)
 	colon := 0
 	for colon < len(text) && text[colon] != ':' && ' ' < text[colon] && text[colon] <= '~' {
 		colon++
 	}
 	if colon == 0 || colon == len(text) || text[colon] != ':' {
-		return errFieldName
+		p.note(errFieldName)
+		// Servers differ on whether "Content-Length : 5" is a length.
+		named := fieldNamed(text[:colon])
+		p.field, p.unframed = otherField, p.unframed || named == lengthField || named == codingField
+		return
 	}
 	p.field, p.value = fieldNamed(text[:colon]), span{line.from + int32(colon) + 1, line.to}
-	return nil
 }
 
 // endField acts on the last field, now that no line can continue it.
-func (p *RequestParser) endField(buf []byte) error {
+func (p *RequestParser) endField(buf []byte) {
 	if p.field <= otherField {
-		return nil
+		return
 	}
 	at := trimSpan(buf, p.value)
 	switch value := at.of(buf); p.field {
 	case hostField:
-		if p.hasHost && !bytes.Equal(value, p.host.of(buf)) {
-			return errTwoHosts
+		if !p.hasHost {
+			p.host, p.hasHost = at, true
+		} else if !bytes.Equal(value, p.host.of(buf)) {
+			p.note(errTwoHosts)
+			p.otherHost = at
 		}
-		p.host, p.hasHost = at, true
 	case lengthField:
-		return p.framing.addLength(value)
+		if err := p.framing.addLength(value); err != nil {
+			fault, _ := errors.AsType[SyntaxError](err)
+			p.note(fault)
+			p.framing.badLength = p.framing.badLength || p.framing.addRepeatedLength(value) != nil
+		}
 	case codingField:
 		p.framing.addCodings(value)
 	case connectionField:
@@ -248,22 +303,28 @@ func (p *RequestParser) endField(buf []byte) error {
 		p.parent.Add(value)
 	default:
 	}
-	return nil
 }
 
-func (p *RequestParser) finish(buf []byte, req *Request) error {
-	if err := p.endField(buf); err != nil {
-		return err
+// note records a fault, unless there was an earlier one.
+func (p *RequestParser) note(fault SyntaxError) {
+	if p.fault == "" {
+		p.fault = fault
 	}
-	body := sizedBody(p.framing.length)
+}
+
+func (p *RequestParser) finish(buf []byte, req *Request) {
+	p.endField(buf)
 	if f := p.framing; f.hasCoding {
 		if f.hasLength {
-			return errTwoFramings
+			p.note(errTwoFramings)
 		}
 		if !f.chunked || f.recoded || p.http10 {
-			return errCoding
+			p.note(errCoding)
 		}
-		body = Body{state: chunkStart}
+	}
+	body := p.framing.requestBody()
+	if p.unframed || p.http10 && p.framing.hasCoding {
+		body = EndlessBody()
 	}
 	*req = Request{
 		Len:     int(p.scanned),
@@ -278,7 +339,12 @@ func (p *RequestParser) finish(buf []byte, req *Request) error {
 		Upgrade: p.upgrade,
 		H2C:     p.h2c,
 	}
-	return nil
+	if p.fault != "" {
+		req.Fault = p.fault
+	}
+	if p.otherHost != (span{}) {
+		req.OtherHost = p.otherHost.of(buf)
+	}
 }
 
 func trimSpan(buf []byte, s span) span {

@@ -255,6 +255,7 @@ func FuzzFraming(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, stream string, split uint8) {
 		checkResponses(t, stream, int(split)+1)
+		checkLenient(t, []byte(stream))
 
 		ours, err := frame(stream, len(stream))
 		if again, errAgain := frame(stream, int(split)+1); !slices.Equal(ours, again) || !errors.Is(err, errAgain) {

@@ -190,7 +190,7 @@ func (r *Response) endHead(asked Asked) Progress {
 	case f.chunked:
 		r.Body = Body{state: chunkStart}
 	case f.hasCoding, !f.hasLength:
-		r.Body = Body{state: untilClose}
+		r.Body = EndlessBody()
 	case f.length == 0:
 		return Ended
 	default:
