@@ -3,6 +3,8 @@ package agent
 import (
 	"context"
 	"crypto/x509"
+	"net"
+	"net/netip"
 
 	"egress-guard/loader"
 	"egress-guard/policy"
@@ -64,7 +66,10 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
 	a.steerer, err = gate.New(gate.Options{
-		Datapath: a.datapath, State: a.state, Roster: a.roster, Serve: a.proxy.Serve, Logger: a.Logger,
+		Datapath: a.datapath, State: a.state, Roster: a.roster, Logger: a.Logger,
+		Serve: func(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) {
+			a.proxy.Serve(client, upstream, dst, caller, proxy.Resume{})
+		},
 		MaxConnections: a.MaxConnections, KeepAlive: a.KeepAlive,
 	})
 	if err != nil {

@@ -26,15 +26,16 @@ const (
 	limitTLSLayers = "tls_layers"
 )
 
-// conn is one steered connection.
+// conn is one relayed connection.
 type conn struct {
 	stream.Pair
 	proxy  *Proxy
 	caller *decide.Caller
 	dst    netip.AddrPort
 
-	tunnel   string // the target of an accepted CONNECT
-	upgraded bool   // the server accepted h2c: stream 1 is charged, and open
+	tunnel   string           // the target of an accepted CONNECT
+	upgraded bool             // the server accepted h2c: stream 1 is charged, and open
+	refusal  *decide.Decision // made already, for the next request or ClientHello
 
 	countedOpaque atomic.Bool
 }
@@ -70,18 +71,20 @@ const (
 	stepTLS
 	stepHTTP2
 	stepRelay
-	stepHangUp // a final reply was sent
+	stepHangUp // the last response has been sent, and the client may still be sending
 	stepQuit   // the proxy is draining, and no request is open
 )
 
 // dispatch serves whatever the client speaks on these legs, to its end.
-func (c *conn) dispatch(client, upstream *stream.Leg) {
+func (c *conn) dispatch(client, upstream *stream.Leg, from *Resume) {
 	if client.Layers() > maxTLSLayers {
 		c.caller.CountLimit(limitTLSLayers)
 		c.Abort()
 		return
 	}
-	next := stepSession
+	first := newSession(c, client, upstream)
+	first.resume(from)
+	next := first.run()
 	for next == stepSession {
 		next = newSession(c, client, upstream).run()
 	}

@@ -143,13 +143,19 @@ func (f *fixture) pair() (dialled, accepted *net.TCPConn) {
 
 func (f *fixture) connect() *wire {
 	f.t.Helper()
+	return f.resume(Resume{})
+}
+
+func (f *fixture) resume(from Resume) *wire {
+	f.t.Helper()
 	client, accepted := f.pair()
 	upstream, server := f.pair()
 	_ = accepted.SetLinger(0)
+	_ = upstream.SetLinger(0)
 	w := &wire{f.party(client), f.party(server), accepted, upstream, make(chan struct{})}
 	go func() {
 		defer close(w.served)
-		f.proxy.Serve(accepted, upstream, netip.MustParseAddrPort("192.0.2.1:8080"), f.caller)
+		f.proxy.Serve(accepted, upstream, netip.MustParseAddrPort("192.0.2.1:8080"), f.caller, from)
 	}()
 	f.t.Cleanup(func() {
 		w.client.reset()

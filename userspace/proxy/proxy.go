@@ -1,14 +1,25 @@
-// Package proxy carries a steered connection between a function and the
-// address it dialled, and has each request on it charged.
+// Package proxy carries a relayed connection: one in which the agent stands
+// between a function and its server, with a socket to each. It has each request
+// on it charged, and answers those that are refused.
 //
-// The client's first bytes decide what a connection is: HTTP/1, HTTP/2, TLS, or
-// something else, which is relayed as it is. The server's bytes flow
-// meanwhile, so a server that greets first is not delayed. The same choice is
-// made again inside inspected TLS, a CONNECT tunnel and an h2c upgrade.
+// A connection may be handed over in the middle of a request or a response, and
+// a [Resume] says where. If nothing has been said yet, the client's first bytes
+// decide what it is: HTTP/1, HTTP/2, TLS, or something else, which is passed on
+// unread. The server's bytes flow meanwhile, so a server that greets first is
+// not delayed. The same choice is made again inside inspected TLS, a CONNECT
+// tunnel and an h2c upgrade.
 //
 // Each direction has one goroutine, in which package stream pumps bytes into a
 // consumer. HTTP/1 heads are parsed where they were read and the same bytes
-// written on, with no allocation.
+// written on, with no allocation. Three rules keep the proxy from breaking what
+// would work without it:
+//
+//   - A reply of its own goes only between two responses. If it is unsure where
+//     a response ends, it resets both ends instead.
+//   - Bytes that stop being HTTP pass. A faulty request is rejected only where
+//     a rule is enforced.
+//   - A drain announces its close in a response, or waits for a quiet time. That
+//     "Connection: close" is the only change it makes to an HTTP/1 message.
 package proxy
 
 import (
@@ -32,7 +43,7 @@ type Options struct {
 	UpstreamRoots *x509.CertPool
 }
 
-// Proxy serves steered connections.
+// Proxy serves relayed connections.
 type Proxy struct {
 	log   *slog.Logger
 	ca    *ca.Authority
@@ -62,12 +73,14 @@ func New(opts Options) *Proxy {
 	return p
 }
 
-// Serve carries one connection to its end, and closes both sockets. The client
-// dialled dst, and upstream is connected to it. The client may have SO_LINGER
-// 0, which Serve clears before an orderly close. Closing client from elsewhere
-// ends the connection.
-func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) {
+// Serve carries one connection from the given point to its end, and closes both
+// sockets. The client dialled dst, and upstream is connected to it. Either
+// socket may have SO_LINGER 0, which Serve clears before an orderly close.
+// Closing client from elsewhere ends the connection.
+func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller, from Resume) {
 	c := newConn(p, client, upstream, dst, caller)
+	c.refusal = from.Refusal
+	c.countedOpaque.Store(from.Opaque)
 	if !p.add(c) {
 		c.Abort()
 		return
@@ -75,12 +88,13 @@ func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller 
 	defer p.remove(c)
 	// The way to the client goes with the agent, so in a drain nothing may stay queued.
 	defer func() { c.Close(p.isDraining()) }()
-	c.dispatch(&c.Client, &c.Upstream)
+	c.dispatch(&c.Client, &c.Upstream, &from)
 }
 
-// Drain ends each HTTP connection between two requests; one that has made no
-// request yet may make its first. When ctx ends, it resets the connections that
-// are left. It returns when there are none. Serve may be called meanwhile.
+// Drain ends each HTTP connection after a response that says so, or once it has
+// been idle for a while; one that has made no request yet may make its first.
+// When ctx ends, it resets the connections that are left. It returns when there
+// are none. Serve may be called meanwhile.
 func (p *Proxy) Drain(ctx context.Context) {
 	defer context.AfterFunc(ctx, p.expire)()
 

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"context"
 	"io"
 	"runtime"
 	"strings"
@@ -9,57 +8,6 @@ import (
 
 	"egress-guard/userspace/decide"
 )
-
-func (f *fixture) startDrain(ctx context.Context) (drained chan struct{}) {
-	drained = make(chan struct{})
-	go func() {
-		defer close(drained)
-		f.proxy.Drain(ctx)
-	}()
-	<-f.proxy.draining
-	return drained
-}
-
-func TestDrainEndsConnectionsBetweenRequests(t *testing.T) {
-	f := newFixture(t)
-	idle, busy, uploading := f.connect(), f.connect(), f.connect()
-	idle.roundTrip()
-	busy.ask(get("/"))
-	busy.tell(okReply[:20])
-	uploading.ask(post("/", 2) + "a")
-
-	drained := f.startDrain(t.Context())
-	idle.client.wantEOF()
-	idle.server.wantEOF()
-
-	fresh := f.connect()
-	fresh.roundTrip()
-	fresh.client.wantEOF()
-
-	busy.client.send(get("/late"))
-	busy.tell(okReply[20:])
-	busy.client.wantEOF()
-	busy.server.wantEOF()
-
-	uploading.ask("b")
-	uploading.tell(okReply)
-	uploading.client.wantEOF()
-	<-drained
-	f.wantCharged(4, 0)
-}
-
-func TestDrainResetsWhatIsLeft(t *testing.T) {
-	f := newFixture(t)
-	w := f.connect()
-	w.ask("\x00")
-	ctx, cancel := context.WithCancel(t.Context())
-	drained := f.startDrain(ctx)
-	w.tell("still open")
-	cancel()
-	<-drained
-	w.client.wantReset()
-	w.server.wantReset()
-}
 
 func TestUnfinishedHeadsUseUpOnlyTheirFunctionsAllowance(t *testing.T) {
 	f := newFixture(t)

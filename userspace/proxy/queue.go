@@ -17,10 +17,15 @@ const maxMarked = 256
 // be counted, so a pipeline of any depth takes no room.
 type queue struct {
 	sent, answered atomic.Uint64
-	waiting        atomic.Bool // the client's goroutine wants to hear of the next pop
+	lastDeclined   atomic.Uint64 // counted from 1: the last offer to switch that got an ordinary response
+	waiting        atomic.Bool   // the client's goroutine wants to hear of the next pop
 
 	mu     sync.Mutex
 	marked []markedRequest // those that are not http1.AskedPlain, oldest first
+	// claimed says that the client has made a further request, which is being
+	// decided or awaits a reply of the proxy's own.
+	claimed bool
+	sealed  bool // no further request will be taken
 }
 
 type markedRequest struct {
@@ -28,17 +33,63 @@ type markedRequest struct {
 	asked  http1.Asked
 }
 
+// claim must come before a request is decided, and keeps the queue from being
+// sealed until push or release. It reports false if that is too late.
+func (q *queue) claim() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.claimed = !q.sealed
+	return q.claimed
+}
+
+// release ends the claim of a request that the server will not answer.
+func (q *queue) release() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.claimed = false
+}
+
 // push must come before the request is written. It reports whether the queue is full.
 func (q *queue) push(asked http1.Asked) (full bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	if asked != http1.AskedPlain {
-		q.mu.Lock()
 		q.marked = append(q.marked, markedRequest{q.sent.Load(), asked})
 		full = len(q.marked) >= maxMarked
-		q.mu.Unlock()
 	}
 	q.sent.Add(1)
+	q.claimed = false
 	return full
 }
+
+// pipelined reports whether the client has made a request after the oldest.
+func (q *queue) pipelined() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.pipelinedLocked()
+}
+
+func (q *queue) pipelinedLocked() bool { return q.claimed || q.sent.Load()-q.answered.Load() > 1 }
+
+// seal makes the oldest request the last, and reports false if another has followed it.
+func (q *queue) seal() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.sealed = !q.pipelinedLocked()
+	return q.sealed
+}
+
+func (q *queue) isSealed() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.sealed
+}
+
+// decline notes that the response to the oldest request does not switch protocols.
+func (q *queue) decline() { q.lastDeclined.Store(q.answered.Load() + 1) }
+
+// declined reports whether decline was called for the newest request.
+func (q *queue) declined() bool { return q.lastDeclined.Load() == q.sent.Load() }
 
 // oldest returns the kind of the request that is to be answered next.
 func (q *queue) oldest() (_ http1.Asked, ok bool) {

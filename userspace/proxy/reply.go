@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"encoding/json"
+	"errors"
 	"strconv"
 
 	"egress-guard/userspace/decide"
@@ -56,12 +57,18 @@ func (s *session) refuse(req *http1.Request, d decide.Decision) {
 		// After each of these, there is no telling where the next request begins, for us or
 		// for the server.
 		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect ||
-			s.Upstream.Ahead() || s.unframed.Load(),
+			s.Upstream.Ahead() || req.Fault != nil,
 	}
 }
 
 // reject prepares the last reply of a connection that cannot be followed further.
-func (s *session) reject(status int, problem error) {
+func (s *session) reject(problem error) {
+	status := statusMalformed
+	if errors.Is(problem, http1.ErrHeadTooLarge) {
+		status = statusHeadTooLarge
+		s.conn.caller.CountLimit(limitHeadSize)
+	}
+	s.queue.claim() // if the queue is sealed, the reply is not sent
 	s.reply = reply{status: status, problem: problem, close: true}
 	s.conn.proxy.log.Debug("request rejected", "function", s.conn.caller.Function(), "status", status, "reason", problem)
 }
@@ -81,7 +88,7 @@ func (s *session) answer(data []byte) (int, error) {
 			r.close = true
 		case n > 0:
 			return n, nil
-		case s.Client.EOF(), s.graceOver():
+		case s.Client.EOF(), s.grace.over(graceTime, s.Client):
 			r.close = true
 		default:
 			return 0, nil
@@ -101,26 +108,35 @@ func (s *session) answer(data []byte) (int, error) {
 	if !s.answered(0) {
 		return 0, stream.ErrPause
 	}
-	if s.Ended() {
+	if s.Ended() || s.unsure.Load() || s.conn.proxy.isDraining() {
+		r.close = true
 		return len(data), s.handOn(stepHangUp)
 	}
 	if err := s.sendReply(); err != nil {
 		return 0, err
 	}
 	*r = reply{}
+	s.queue.release()
 	return s.request(data)
 }
 
 // sendFinalReply runs when both pumps have stopped.
-func (s *session) sendFinalReply() {
+func (s *session) sendFinalReply() step {
 	serverAnswered := s.reply.queued && s.queue.within(0)
-	if !s.Ended() && !s.response.Started() && !serverAnswered && !s.switched {
+	switch {
+	case s.reply.status == 0, s.Ended():
+	case s.unsure.Load():
+		// The reply might land inside a response, and a close might pass for the end of one.
+		s.conn.PassReset()
+		return stepClose
+	case !s.response.Started() && !serverAnswered && !s.switched && (s.reply.queued || !s.queue.isSealed()):
 		_ = s.sendReply()
 	}
 	if s.reply.queued || s.Upstream.Ahead() {
 		// The server has part of a request, and must not take a close for its end.
 		s.Upstream.Reset()
 	}
+	return stepHangUp
 }
 
 func (s *session) sendReply() error {

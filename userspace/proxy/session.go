@@ -21,22 +21,27 @@ type session struct {
 	queue queue
 
 	established atomic.Bool // a request has been seen
-	greeted     atomic.Bool // the server spoke before that
-	unframed    atomic.Bool // the end of the last response cannot be told
+	greeted     atomic.Bool // the server has spoken with no request open
+	unsure      atomic.Bool // where the server's responses end is not known
+	endless     atomic.Bool // a close-delimited response has begun
 
 	// Only the client's goroutine uses these.
 	parser   http1.RequestParser
-	body     http1.Body
-	reply    reply     // ours, waiting for its turn
-	barrier  bool      // what follows the last request must wait for the answer
-	offer    offer     // what the last request would switch to
-	graceEnd time.Time // zero unless the grace is running
+	longHead *http1.LongHead // not nil in the middle of a head that is too large to hold
+	body     http1.Body      // endless once the client's bytes are only relayed
+	strict   bool            // a fault in the last request is rejected
+	reply    reply           // ours, waiting for its turn
+	barrier  bool            // what follows the last request must wait for the answer
+	offer    offer           // what the last request would switch to
 	next     step
+
+	grace, quiet, pipelining alarm
 
 	// Only the upstream's goroutine uses these.
 	response http1.Response
 	relayed  bool // some of a greeting
 	switched bool
+	lost     bool // the client pipelined while the session was unsure, so it stays unsure
 }
 
 // offer is a request to leave HTTP/1.
@@ -57,7 +62,7 @@ func (s *session) run() step {
 	case s.Failed():
 		return stepClose
 	case s.next == stepHangUp:
-		s.sendFinalReply()
+		return s.sendFinalReply()
 	case s.switched && s.offer.tunnel != "":
 		s.conn.tunnel = s.offer.tunnel
 		return stepSession
@@ -82,6 +87,7 @@ func (s *session) pumpRequests() error {
 			s.reply = reply{status: statusNoRoom, problem: stream.ErrNoRoom}
 		}
 		s.reply.close = true
+		s.queue.claim()
 	}
 }
 
@@ -113,11 +119,15 @@ func (s *session) answered(n uint64) bool {
 	return s.queue.within(n) || s.Ended()
 }
 
-// graceOver starts the grace if need be, and reports whether it has run out.
-func (s *session) graceOver() bool {
-	if s.graceEnd.IsZero() {
-		s.graceEnd = time.Now().Add(graceTime)
-		time.AfterFunc(graceTime, s.Client.Wake)
+// alarm is a wait that a consumer starts. The zero value has not been started.
+type alarm struct{ at time.Time }
+
+// over starts the wait if need be, and reports whether it has run out. The
+// leg's pump is woken when it does.
+func (a *alarm) over(wait time.Duration, leg *stream.Leg) bool {
+	if a.at.IsZero() {
+		a.at = time.Now().Add(wait)
+		time.AfterFunc(wait, leg.Wake)
 	}
-	return !time.Now().Before(s.graceEnd)
+	return !time.Now().Before(a.at)
 }

@@ -159,9 +159,9 @@ func TestLastReplies(t *testing.T) {
 	}
 }
 
-func TestGarbageAfterARequestIsRejectedInTurn(t *testing.T) {
+func TestLateHTTP2IsRejectedInTurn(t *testing.T) {
 	w := newFixture(t).connect()
-	w.client.send(get("/") + "\x00\n" + get("/hidden"))
+	w.client.send(get("/") + "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
 	w.server.want(get("/"))
 	w.tell(okReply)
 	w.client.wantLast(400)
@@ -209,7 +209,7 @@ func TestRequestsAreChargedAfterAGarbledResponse(t *testing.T) {
 	w.ask(get("/"))
 	w.tell("HTTP/1.1 101 Nobody Asked\r\n\r\n")
 	w.client.send(get("/no"))
-	w.client.wantLast(429)
+	w.client.wantReset()
 	f.wantCharged(2, 1)
 }
 

@@ -33,6 +33,11 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 		c.PassReset()
 		return
 	}
+	if c.refusal != nil {
+		c.caller.CountConnection(decide.TLS)
+		c.refuseTLS(client, upstream, alertAccessDenied)
+		return
+	}
 	host, port, _ := net.SplitHostPort(c.authority())
 	if offered != nil && offered.ServerName != "" {
 		host = offered.ServerName

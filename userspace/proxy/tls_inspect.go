@@ -81,7 +81,7 @@ func (c *conn) inspect(client, upstream *stream.Leg, host string, protocols []st
 		_ = outer.CloseWrite()
 	default:
 		began, plain := time.Now(), client.Over(inner)
-		c.dispatch(plain, upstream.Over(outer.Conn))
+		c.dispatch(plain, upstream.Over(outer.Conn), &Resume{})
 		// Bun looks at the certificate only after the handshake.
 		if !plain.Heard() && !outer.wantsCertificate && !c.proxy.isDraining() && time.Since(began) < secondThoughts {
 			c.warn(troubleDistrust, host, nil)

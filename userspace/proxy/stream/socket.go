@@ -206,9 +206,7 @@ func (s *socket) Close() error {
 	if s.closed.Swap(true) {
 		return nil
 	}
-	if s == &s.pair.client {
-		_ = s.SetLinger(-1)
-	}
+	_ = s.SetLinger(-1)
 	return s.TCPConn.Close()
 }
 

@@ -1,0 +1,70 @@
+package proxy
+
+import (
+	"errors"
+	"slices"
+
+	"egress-guard/userspace/wire/hello"
+	"egress-guard/userspace/wire/http1"
+)
+
+var errCutShort = errors.New("the client ended in the middle of a request line")
+
+// noRequest deals with data that does not begin with a whole head.
+func (s *session) noRequest(data []byte, err error) (int, error) {
+	first := !s.established.Load()
+	switch {
+	case first && hello.MayStart(data):
+		return s.undecided(data)
+	case first && hello.Starts(data):
+		return 0, s.handOn(stepTLS)
+	case first && errors.Is(err, http1.ErrHTTP2):
+		return 0, s.handOn(stepHTTP2)
+	case errors.Is(err, http1.ErrHTTP2) && s.enforces(nil, nil):
+		// Some servers would take streams from here on, and none would be charged.
+		s.reject(err)
+		return len(data), nil
+	case errors.Is(err, http1.ErrHTTP2), errors.Is(err, http1.ErrNotHTTP):
+		return s.notHTTP(data)
+	case s.parser.Blank() && (!first || errors.Is(err, http1.ErrHeadTooLarge)):
+		// Empty lines between requests belong to none.
+		s.parser = http1.RequestParser{}
+		return s.Upstream.Write(data[:min(len(data), http1.MaxHead)])
+	case !s.parser.Certain(data):
+		return s.undecided(data)
+	case s.Client.EOF() && s.Upstream.Ahead():
+		return 0, errCutShort
+	}
+	// A head that never ends is never sent: some servers would act on it.
+	return 0, nil
+}
+
+// notHTTP has data, and all that follows it, relayed.
+func (s *session) notHTTP(data []byte) (int, error) {
+	if s.established.Load() {
+		return s.relayRest(data)
+	}
+	return 0, s.handOn(stepRelay)
+}
+
+// undecided deals with bytes that may begin a request line, or be all that
+// another protocol says before it waits. After the grace they are sent ahead,
+// and still parsed as more come. No server acts on a request line before its
+// end, which is held back like any head.
+func (s *session) undecided(data []byte) (int, error) {
+	if s.Client.EOF() {
+		// To some servers the end of the stream ends a line.
+		var p http1.RequestParser
+		if err := p.Parse(append(slices.Clone(data), '\n'), new(http1.Request)); errors.Is(err, http1.ErrNotHTTP) || p.Blank() {
+			return s.notHTTP(data)
+		}
+		if s.Upstream.Ahead() {
+			return 0, errCutShort
+		}
+		return 0, nil
+	}
+	if s.conn.refusal != nil || !s.greeted.Load() && !s.grace.over(graceTime, s.Client) {
+		return 0, nil
+	}
+	return 0, s.Upstream.WriteAhead(data)
+}
