@@ -10,8 +10,8 @@
 // The two directions are strict in opposite ways. Whatever an ordinary server
 // could take for a request line is one, so that no request passes as "not
 // HTTP", but a request whose end two servers could see differently is an
-// error, which [RequestParser.ParseLenient] reads past. Responses are
-// read leniently, since only their ends matter.
+// error. A caller that forwards it anyway uses [RequestParser.ParseLenient].
+// Responses are read leniently, since only their ends matter.
 package http1
 
 import (
