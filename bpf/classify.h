@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 
-// Tells steer.c whose a socket is, and whether its destination is guarded.
+// Tells gate.c whose a socket is, and whether its destination is guarded.
 
 #pragma once
 
 #include <stdbool.h>
 
+#include "maps.h"
 #include "packet.h"
-#include "steer.h"
 
 #include <bpf/bpf_endian.h>
 
@@ -76,9 +76,38 @@ static __always_inline bool guarded(const struct selection *s, struct address ds
 	return !(s->flags & SELECTION_ONLY_CIDRS) || listed(s, LIST_ONLY_CIDRS, dst);
 }
 
-static __always_inline bool steerable(__u64 netns, struct address dst)
+static __always_inline bool guardable(__u64 netns, struct address dst)
 {
 	const enum outage *outage = bpf_map_lookup_elem(&unguardable, &netns);
 
 	return !outage || (*outage == OUTAGE_IPV6 && is_mapped(dst));
+}
+
+// Reports whether the packet's interface has the TC program.
+static __always_inline bool is_covered(struct __sk_buff *skb, __u64 netns)
+{
+	struct device_key key = {netns, skb->ifindex};
+	const __u8 *ipv6 = bpf_map_lookup_elem(&covered, &key);
+
+	return ipv6 && (*ipv6 || is_ipv4(skb));
+}
+
+// Reports whether another container of the sender's pod listens at the address
+// that was dialled.
+static __always_inline bool to_sibling(struct __sk_buff *skb, const struct standing *s, const struct tuple *dialled)
+{
+	struct bpf_sock *sk, *full;
+	bool sibling = false;
+
+	if (!(s->selection->flags & SELECTION_CONTAINER) || skb->ifindex != LOOPBACK_IFINDEX)
+		return false;
+	sk = listener_at(skb, &dialled->dst, dialled->dport);
+	if (!sk)
+		return false;
+	full = bpf_sk_fullsock(sk);
+	if (full)
+		sibling = bpf_sk_ancestor_cgroup_id(full, s->level - 1) == bpf_skb_ancestor_cgroup_id(skb, s->level - 1) &&
+			  bpf_sk_ancestor_cgroup_id(full, s->level) != bpf_skb_ancestor_cgroup_id(skb, s->level);
+	bpf_sk_release(sk);
+	return sibling;
 }

@@ -2,12 +2,10 @@ package loader
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -17,29 +15,28 @@ import (
 
 var errNoIPv6 = errors.New("IPv6 is in use, but disabled on lo; set net.ipv6.conf.lo.disable_ipv6=0")
 
-// Hooks is all that steering needs inside one network namespace: the lookup
-// program, a TC program on each interface, routing by mark, and an exemption
+// Hooks is all that the programs need inside one network namespace: TC programs on
+// the interfaces, a lo that takes the agent's packets, and an exemption of those
 // from connection tracking.
 type Hooks struct {
 	datapath *Datapath
 	ns       *netns.Namespace // the caller's
 	cookie   uint64
 	record   recordFile
-	lookup   link.Link
 	watcher  *watcher
-	damaged  func()
 
-	// ready is read for each connection, and so never waits for a repair.
+	// ready is read for each takeover, and so never waits for a repair.
 	ready atomic.Pointer[readiness]
 
-	mu         sync.Mutex
-	closed     bool
-	interfaces map[int]*attachment // by index
+	mu       sync.Mutex
+	closed   bool
+	attached map[hook]link.Link // nil: a clsact filter
 }
 
 type readiness struct {
-	interfaces map[int]string // index to description
+	interfaces map[int]string // those that hold requests, by index; each with its description
 	ipv6       bool
+	relaying   bool // the servers' packets can be brought to the agent
 	err        error
 }
 
@@ -53,19 +50,17 @@ func inside(ns *netns.Namespace, fn func() error) error {
 	return ns.Do(fn)
 }
 
-// Prepare makes ns ready for steering, adopting what an earlier agent left.
+// Prepare makes ns ready for holding requests, adopting what an earlier agent left.
 // Until Close, damaged is called when something there may need Repair. After an
 // error, [State.Restore] removes what was done.
 func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (*Hooks, error) {
-	h := &Hooks{datapath: d, ns: ns, cookie: cookie, record: d.state.record(cookie), damaged: damaged, interfaces: map[int]*attachment{}}
+	h := &Hooks{datapath: d, ns: ns, cookie: cookie, record: d.state.record(cookie), attached: map[hook]link.Link{}}
+	h.ready.Store(&readiness{})
 	err := inside(ns, func() (err error) {
 		if h.watcher, err = watch(damaged); err != nil {
 			return err
 		}
-		if err := h.attachLookup(); err != nil {
-			return fmt.Errorf("attach the socket lookup program: %w", err)
-		}
-		return h.repair(0, true)
+		return h.repair(needs{first: true})
 	})
 	if err != nil {
 		h.Close()
@@ -74,123 +69,131 @@ func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (
 	return h, nil
 }
 
-func (h *Hooks) attachLookup() error {
-	spec := h.datapath.spec.Copy()
-	if err := spec.Variables[steerVarLookupNetns].Set(h.cookie); err != nil {
-		return err
-	}
-	var instance struct {
-		Program *ebpf.Program `ebpf:"on_lookup"`
-	}
-	shared := map[string]*ebpf.Map{steerMapExpected: h.datapath.objects.Expected}
-	if err := spec.LoadAndAssign(&instance, &ebpf.CollectionOptions{MapReplacements: shared}); err != nil {
-		return err
-	}
-	defer instance.Program.Close()
-	l, err := link.AttachNetNs(h.ns.FD(), instance.Program)
-	if err == nil {
-		h.lookup = l
-	}
-	return err
+// needs is what a repair must bring about beside the usual.
+type needs struct {
+	first    bool
+	ifindex  int // an interface that a function is about to use
+	relaying bool
 }
 
-// Suspect reports a sign of damage that netlink does not announce, such as a sysctl's.
-func (h *Hooks) Suspect() { h.damaged() }
-
 // Repair puts back whatever is missing, and follows the interfaces.
-func (h *Hooks) Repair() error { return h.repairFor(nil) }
+func (h *Hooks) Repair() error { return h.repairUnless(needs{}, func() bool { return false }) }
 
-func (h *Hooks) repairFor(syn *SYN) error {
+func (h *Hooks) repairUnless(need needs, met func() bool) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.closed || (syn != nil && h.covers(syn)) {
+	if h.closed || met() {
 		return nil
 	}
-	needed := 0
-	if syn != nil {
-		needed = syn.Interface
-	}
-	return errors.Join(inside(h.ns, func() error { return h.repair(needed, false) }), h.Err())
+	return errors.Join(inside(h.ns, func() error { return h.repair(need) }), h.Err())
 }
 
 // repair leaves its outcome in h.ready, unless it is the first and hopeless.
-func (h *Hooks) repair(ifindex int, first bool) error {
-	ipv6, err := installRouting(h.record, h.datapath.mark, first)
+func (h *Hooks) repair(need needs) error {
+	ipv6, err := prepareLoopback(h.record)
 	if err == nil {
-		err = installNotrack(h.datapath.mark, first)
+		err = installNotrack(h.datapath.mark, need.first)
 	}
-	if err != nil && first {
+	if err != nil && need.first {
 		return err
 	}
-	// An interface that takes no program matters only to those who use it.
-	err = errors.Join(err, h.attachInterfaces(ifindex))
+	last := h.ready.Load()
+	// A failed look at lo is no sign of damage.
+	ready := &readiness{ipv6: ipv6 || err != nil && last.ipv6, relaying: need.relaying || last.relaying}
 
-	ready := &readiness{interfaces: map[int]string{}, ipv6: ipv6, err: err}
-	if last := h.ready.Load(); last != nil && err != nil {
-		ready.ipv6 = ipv6 || last.ipv6 // a failed look is no sign of damage
+	// An interface that takes no program matters only to those who use it.
+	var attachErr error
+	if ready.interfaces, attachErr = h.attachInterfaces(need.ifindex, ready.relaying); ready.interfaces == nil {
+		ready.interfaces, ready.relaying = last.interfaces, last.relaying
 	}
-	for index, a := range h.interfaces {
-		ready.interfaces[index] = a.String()
-	}
+	ready.err = errors.Join(err, attachErr, h.publish(last, ready))
 	h.ready.Store(ready)
 	return nil
 }
 
-// Err returns what the last repair could not mend.
-func (h *Hooks) Err() error { return h.ready.Load().err }
-
-// Interfaces describes the attachments, such as "eth0 (tcx)".
-func (h *Hooks) Interfaces() []string {
-	return slices.Sorted(maps.Values(h.ready.Load().interfaces))
+// publish tells the kernel which interfaces hold requests. It holds the SYNs that
+// would leave by any other.
+func (h *Hooks) publish(last, now *readiness) error {
+	var errs []error
+	covered := h.datapath.objects.Covered
+	for index := range last.interfaces {
+		if _, stays := now.interfaces[index]; !stays {
+			errs = append(errs, ignore(covered.Delete(gateDeviceKey{Netns: h.cookie, Ifindex: uint64(index)}), ebpf.ErrKeyNotExist))
+		}
+	}
+	for index := range now.interfaces {
+		errs = append(errs, covered.Put(gateDeviceKey{Netns: h.cookie, Ifindex: uint64(index)}, now.ipv6))
+	}
+	return errors.Join(errs...)
 }
 
-// Cover makes sure that the packets after syn will be steered, also if its
-// interface appeared a moment ago. False with no error means that it has gone.
-func (h *Hooks) Cover(syn *SYN) (bool, error) {
-	if h.covers(syn) {
+// Damaged reports whether a Repair is due that nothing has announced.
+func (h *Hooks) Damaged() bool {
+	damaged := h.Err() != nil
+	_ = h.ns.Do(func() error { // if it cannot be entered, it cannot be repaired
+		damaged = damaged || loopbackDamaged()
+		return nil
+	})
+	return damaged
+}
+
+// Err returns what the last repair could not fix.
+func (h *Hooks) Err() error { return h.ready.Load().err }
+
+// Interfaces describes the attachments but lo's, such as "eth0 (tcx)".
+func (h *Hooks) Interfaces() []string {
+	interfaces := maps.Clone(h.ready.Load().interfaces)
+	delete(interfaces, LoopbackIndex)
+	return slices.Sorted(maps.Values(interfaces))
+}
+
+// Cover makes sure that requests by an interface will be held, also if it appeared
+// a moment ago. False with no error means that it has gone.
+func (h *Hooks) Cover(ifindex int, ipv6 bool) (bool, error) {
+	covered := func() bool {
+		ready := h.ready.Load()
+		_, attached := ready.interfaces[ifindex]
+		return attached && (ready.ipv6 || !ipv6)
+	}
+	if covered() {
 		return true, nil
 	}
-	err := h.repairFor(syn)
-	if h.covers(syn) {
+	err := h.repairUnless(needs{ifindex: ifindex}, covered)
+	if covered() {
 		return true, nil
 	}
-	if err == nil && syn.Wire.Dst.Addr().Is6() && !h.ready.Load().ipv6 {
+	if err == nil && ipv6 && !h.ready.Load().ipv6 {
 		err = errNoIPv6
 	}
 	return false, err
 }
 
-func (h *Hooks) covers(syn *SYN) bool {
-	ready := h.ready.Load()
-	_, attached := ready.interfaces[syn.Interface]
-	return (attached || syn.Interface == LoopbackIndex) && (ready.ipv6 || syn.Wire.Dst.Addr().Is4())
+// AllowRelays attaches the program that brings a server's packets to the agent.
+// It costs all arriving traffic a little, so that waits for the first takeover.
+func (h *Hooks) AllowRelays() error {
+	relaying := func() bool { return h.ready.Load().relaying }
+	if relaying() {
+		return nil
+	}
+	if err := h.repairUnless(needs{relaying: true}, relaying); !relaying() {
+		return errors.Join(errors.New("attach to the interfaces' ingress"), err)
+	}
+	return nil
 }
 
-// Expect has a SYN of this tuple handed to the listener, until Unexpect.
-func (h *Hooks) Expect(wire Tuple, listenerFD int) error {
-	key, fd := steerExpectedKey{Netns: h.cookie, Wire: toTuple(wire)}, uint64(listenerFD)
-	return h.datapath.objects.Expected.Put(unsafe.Pointer(&key), unsafe.Pointer(&fd))
-}
-
-// Unexpect undoes Expect.
-func (h *Hooks) Unexpect(wire Tuple) {
-	key := steerExpectedKey{Netns: h.cookie, Wire: toTuple(wire)}
-	_ = h.datapath.objects.Expected.Delete(unsafe.Pointer(&key)) // a closed listener has left by itself
-}
-
-// Close detaches what is this agent's alone. What a successor shares stays
-// until [State.Restore].
+// Close ends this agent's use of the namespace. What is attached there serves any
+// agent, and stays until [State.Restore].
 func (h *Hooks) Close() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.closed = true
+	_ = h.publish(h.ready.Load(), &readiness{}) // the map ends with the agent anyway
 	_ = inside(h.ns, func() error {
 		if h.watcher != nil {
 			h.watcher.close()
 		}
-		closeAll(h.lookup)
-		for _, a := range h.interfaces {
-			closeAll(a.tcx)
+		for _, l := range h.attached {
+			closeAll(l)
 		}
 		return nil
 	})

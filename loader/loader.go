@@ -1,11 +1,13 @@
 // Package loader loads the eBPF programs, attaches them, and prepares network
-// namespaces for steering. It is the only package that knows maps and links.
+// namespaces for them. It is the only package that knows maps and links.
 //
 // A [Datapath] is one agent's programs and maps. Loading and filling it changes
 // no traffic; [Datapath.Attach] puts it in force, in place of a predecessor's.
-// The cgroup links are pinned, so that they keep counting, or refusing, after a
-// crash. All that is attached inside a namespace ([Hooks]) either dies with the
-// agent or is harmless without it, and is recorded for whoever cleans up.
+//
+// The connections belong to no agent. Their slots, the ring and all links are
+// pinned, so that the next agent goes on with them, and so that the programs keep
+// counting, or refusing, while none runs. What is changed inside a namespace
+// ([Hooks]) is recorded for whoever cleans up.
 package loader
 
 import (
@@ -17,6 +19,8 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/features"
 	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/rlimit"
 	"golang.org/x/sys/unix"
@@ -30,12 +34,18 @@ const DefaultMark = 0x1000
 type Datapath struct {
 	state   State
 	mark    uint32
-	spec    *ebpf.CollectionSpec
-	objects steerObjects
+	objects gateObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
 	// links keep the programs attached if someone deletes their pins.
 	links map[string]link.Link
+
+	// These two are the kernel's own memory.
+	slots   *[slotCount]gateSlot
+	globals *gateGlobals
+	mapped  [][]byte
+
+	relaying sync.Mutex // orders the changes to the relays
 
 	mu      sync.Mutex
 	filters map[string]*filter // by content
@@ -44,8 +54,8 @@ type Datapath struct {
 }
 
 // Load loads the programs, sharing the pinned maps with any agent before it.
-// From then on the agent's own cgroup is not steered, by that agent either.
-func Load(state State, mark uint32) (_ *Datapath, err error) {
+// From then on the agent's own cgroup is not guarded, by that agent either.
+func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error) {
 	if bits.OnesCount32(mark) != 1 {
 		return nil, fmt.Errorf("mark %#x is not a single bit; use one such as %#x", mark, DefaultMark)
 	}
@@ -53,36 +63,50 @@ func Load(state State, mark uint32) (_ *Datapath, err error) {
 		return nil, fmt.Errorf("lift the locked-memory limit: %w", err)
 	}
 	d := &Datapath{state: state, mark: mark, links: map[string]link.Link{}, filters: map[string]*filter{}, entries: map[uint64]entry{}}
-	if d.spec, err = loadSteer(); err != nil {
-		return nil, err
-	}
-	if err := d.spec.Variables[steerVarSteerMark].Set(mark); err != nil {
+	spec, err := configure(mark, maxConnections)
+	if err != nil {
 		return nil, err
 	}
 	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}}
-	if err := d.spec.Copy().LoadAndAssign(&d.objects, options); err != nil {
-		return nil, fmt.Errorf("load the eBPF programs (they need Linux 6.1 or later; try 'egress-guard doctor'): %w", err)
+	if err := spec.LoadAndAssign(&d.objects, options); err != nil {
+		return nil, fmt.Errorf("load the eBPF programs (they need Linux 6.1 or later, with BTF; try 'egress-guard doctor'): %w", err)
 	}
-	if err := errors.Join(d.exemptSelf(), d.lightBeacon()); err != nil {
+	if err := errors.Join(d.mapMemory(), d.exemptSelf(), d.lightBeacon(), d.objects.Adopting.Set(!state.hasLegacy())); err != nil {
 		d.Close()
 		return nil, err
 	}
 	return d, nil
 }
 
-// Close unloads whatever is not pinned.
+// configure returns the programs with their constants set.
+func configure(mark uint32, maxConnections int) (*ebpf.CollectionSpec, error) {
+	spec, err := loadGate()
+	if err != nil {
+		return nil, err
+	}
+	return spec, errors.Join(
+		spec.Variables[gateVarUntrackedMark].Set(mark),
+		spec.Variables[gateVarMaxConnections].Set(uint32(min(maxConnections, slotCount))),
+		spec.Variables[gateVarHasSetRetval].Set(features.HaveProgramHelper(ebpf.CGroupSockAddr, asm.FnSetRetval) == nil),
+	)
+}
+
+// Close unloads whatever is not pinned. No [Slot] may be used after it.
 func (d *Datapath) Close() {
 	d.Retire()
 	for _, l := range d.links {
 		closeAll(l)
 	}
 	closeAll(&d.objects)
+	for _, memory := range d.mapped {
+		_ = unix.Munmap(memory)
+	}
 }
 
-// Mark returns the bit that routes a packet to the agent.
+// Mark returns the bit that hides a packet from connection tracking.
 func (d *Datapath) Mark() uint32 { return d.mark }
 
-// OwnCgroup returns the id of the agent's cgroup, which is never steered.
+// OwnCgroup returns the id of the agent's cgroup, which is never guarded.
 func (d *Datapath) OwnCgroup() uint64 { return d.cgroup }
 
 func (d *Datapath) exemptSelf() error {
@@ -115,8 +139,8 @@ func (d *Datapath) lightBeacon() error {
 	return nil
 }
 
-// Retire makes these programs act as if the agent had died: new connections go
-// direct or are refused, and steered ones go on.
+// Retire makes these programs act as if the agent had died: new requests pass or
+// are refused, as onAgentDown says. Relayed connections go on.
 func (d *Datapath) Retire() { _ = d.beacon.Close() }
 
 // SetUnguardable has the connections in a namespace that cause affects treated as
@@ -126,9 +150,9 @@ func (d *Datapath) SetUnguardable(netnsCookie uint64, cause error) error {
 	case cause == nil:
 		return ignore(d.objects.Unguardable.Delete(netnsCookie), ebpf.ErrKeyNotExist)
 	case errors.Is(cause, errNoIPv6):
-		return d.objects.Unguardable.Put(netnsCookie, steerOutageOUTAGE_IPV6)
+		return d.objects.Unguardable.Put(netnsCookie, gateOutageOUTAGE_IPV6)
 	}
-	return d.objects.Unguardable.Put(netnsCookie, steerOutageOUTAGE_ALL)
+	return d.objects.Unguardable.Put(netnsCookie, gateOutageOUTAGE_ALL)
 }
 
 func deleteIf[K, V any](m *ebpf.Map, stale func(K, V) bool) error {

@@ -16,31 +16,32 @@ const NFTable = "egress_guard"
 
 var nfTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: NFTable}
 
-// installNotrack hides steered packets from connection tracking. They have been
-// through it once, and NAT would take them for a second connection. Replies are
-// tracked, so that NAT is undone for them.
+// installNotrack hides the agent's own packets from connection tracking. Those that
+// it sends on have been through it once, and NAT would take them for a second
+// connection. Those of its relaying sockets have tuples that are made up.
 //
-//	chain prerouting { iif lo  meta mark & MARK == MARK  notrack }
-//	chain output     { tcp flags & (syn|ack) == syn  meta mark & MARK == MARK  notrack }
+//	chain prerouting { meta mark & MARK == MARK  iif lo  notrack }
+//	chain output     { meta mark & MARK == MARK  oif lo  notrack
+//	                   meta mark & MARK == MARK  tcp flags & (syn|ack) == syn  notrack }
 func installNotrack(mark uint32, replace bool) error {
 	const tcpFlags, syn, ack = 13, 0x02, 0x10
 	word := func(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
+	onLoopback := func(way expr.MetaKey) []expr.Any {
+		return []expr.Any{&expr.Meta{Key: way, Register: 1}, &expr.Cmp{Register: 1, Data: word(LoopbackIndex)}}
+	}
 	chains := []struct {
-		name  string
-		hook  *nftables.ChainHook
-		match []expr.Any
+		name    string
+		hook    *nftables.ChainHook
+		matches [][]expr.Any
 	}{
-		{"prerouting", nftables.ChainHookPrerouting, []expr.Any{
-			&expr.Meta{Key: expr.MetaKeyIIF, Register: 1},
-			&expr.Cmp{Register: 1, Data: word(LoopbackIndex)},
-		}},
-		{"output", nftables.ChainHookOutput, []expr.Any{
+		{"prerouting", nftables.ChainHookPrerouting, [][]expr.Any{onLoopback(expr.MetaKeyIIF)}},
+		{"output", nftables.ChainHookOutput, [][]expr.Any{onLoopback(expr.MetaKeyOIF), {
 			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
 			&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
 			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: tcpFlags, Len: 1},
 			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn | ack}, Xor: []byte{0}},
 			&expr.Cmp{Register: 1, Data: []byte{syn}},
-		}},
+		}}},
 	}
 	marked := []expr.Any{
 		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
@@ -52,7 +53,7 @@ func installNotrack(mark uint32, replace bool) error {
 	for _, c := range chains {
 		if !replace {
 			rules, err := conn.GetRules(nfTable, &nftables.Chain{Name: c.name})
-			replace = err != nil || len(rules) == 0
+			replace = err != nil || len(rules) != len(c.matches)
 		}
 	}
 	if !replace {
@@ -65,7 +66,9 @@ func installNotrack(mark uint32, replace bool) error {
 			Table: nfTable, Name: c.name, Type: nftables.ChainTypeFilter, Hooknum: c.hook, Priority: nftables.ChainPriorityRaw,
 		})
 		conn.FlushChain(chain)
-		conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: slices.Concat(marked, c.match, []expr.Any{&expr.Notrack{}})})
+		for _, match := range c.matches {
+			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: slices.Concat(marked, match, []expr.Any{&expr.Notrack{}})})
+		}
 	}
 	if err := conn.Flush(); errors.Is(err, unix.EPERM) {
 		return fmt.Errorf("add nftables table inet %s (does another program own a table of that name?): %w", NFTable, err)

@@ -5,13 +5,13 @@ import (
 	"github.com/cilium/ebpf/rlimit"
 )
 
-// Probe reports whether the kernel accepts the steering programs. It attaches
+// Probe reports whether the kernel accepts the programs. It attaches
 // and pins nothing.
 func Probe() error {
 	if err := rlimit.RemoveMemlock(); err != nil {
 		return err
 	}
-	spec, err := loadSteer()
+	spec, err := configure(DefaultMark, 1)
 	if err != nil {
 		return err
 	}

@@ -18,8 +18,9 @@ import (
 // record says that a namespace was changed, and holds what cannot be told from
 // looking at it: which things are ours, and which were there before.
 type record struct {
-	SetAcceptLocal bool  `json:"setAcceptLocal"`
-	Qdiscs         []int `json:"qdiscs"` // by interface index
+	SetAcceptLocal   bool  `json:"setAcceptLocal"`
+	SetRouteLocalnet bool  `json:"setRouteLocalnet"`
+	Qdiscs           []int `json:"qdiscs"` // by interface index
 }
 
 // recordFile is read anew each time, as two agents share it during an upgrade.
@@ -63,7 +64,7 @@ func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
 		return err
 	}
 	err = inside(ns, func() error {
-		return errors.Join(removeFilters(r.Qdiscs), removeRouting(r), removeNotrack())
+		return errors.Join(detachAll(s.namespacePins(cookie)), removeLegacy(), removeFilters(r.Qdiscs), restoreLoopback(r), removeNotrack())
 	})
 	if err != nil {
 		return fmt.Errorf("restore network namespace %d: %w", ns.Inode(), err)
@@ -92,19 +93,16 @@ func (s State) RestoreAll(keep func(cookie uint64) bool) error {
 		if ns := found[cookie]; ns != nil {
 			errs = append(errs, s.Restore(ns, cookie), ns.Close())
 		} else { // it has ended, and our changes with it
-			errs = append(errs, os.Remove(string(s.record(cookie))))
+			errs = append(errs, os.RemoveAll(s.namespacePins(cookie)), os.Remove(string(s.record(cookie))))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-// Clear restores every namespace and, unless the pins are to stay, removes them.
-func (s State) Clear(keepPins bool) error {
-	var err error
-	if !keepPins { // first, so that no SYN is held for a namespace that cannot steer
-		err = s.unmount()
-	}
-	if err := errors.Join(err, s.RestoreAll(func(uint64) bool { return false })); err != nil {
+// Clear removes the pins, and restores every namespace.
+func (s State) Clear() error {
+	// The pins go first, so that nothing is held in a namespace that is half restored.
+	if err := errors.Join(s.unmount(), s.RestoreAll(func(uint64) bool { return false })); err != nil {
 		return err
 	}
 	return os.RemoveAll(s.records())

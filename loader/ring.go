@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 // keeps other readers out, and the goroutines that the last record started do
 // not run until the scheduler notices. So here the Reader never waits.
 //
-// wait may run beside drain. No other two methods may run beside each other,
+// wait and follow may run beside drain. No other two methods may run beside each other,
 // except that close ends a wait.
 type ring struct {
 	reader *ringbuf.Reader
@@ -76,15 +77,20 @@ func (r *ring) drain(visit func(sample []byte)) error {
 	return nil
 }
 
-// follow visits each record as it comes, until ctx ends.
-func (r *ring) follow(ctx context.Context, visit func(sample []byte)) error {
+// follow calls read whenever there may be records, until ctx ends. Before each
+// wait it sets asleep, which tells the kernel's programs to wake it.
+func (r *ring) follow(ctx context.Context, asleep *uint32, read func() error) error {
 	defer context.AfterFunc(ctx, func() { _ = r.file.SetReadDeadline(longAgo) })()
 
 	var readErr error
 	pollErr := r.poller.Read(func(uintptr) (done bool) {
-		// The kernel wakes only a reader that has caught up, so leave nothing.
-		for r.reader.AvailableBytes() > 0 && readErr == nil && ctx.Err() == nil {
-			readErr = r.drain(visit)
+		for readErr == nil && ctx.Err() == nil {
+			readErr = read()
+			// A record from before the flag was set has woken nobody.
+			if atomic.StoreUint32(asleep, 1); r.reader.AvailableBytes() == 0 {
+				break
+			}
+			atomic.StoreUint32(asleep, 0)
 		}
 		return readErr != nil
 	})

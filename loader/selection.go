@@ -28,7 +28,7 @@ type Cgroup struct {
 
 // entry is a cgroup's row in the kernel, and the filters that it keeps there.
 type entry struct {
-	value   steerCgroupEntry
+	value   gateCgroupEntry
 	filters [2]*filter
 }
 
@@ -36,7 +36,7 @@ type entry struct {
 type filter struct {
 	content string
 	id      uint32
-	keys    []steerDestination
+	keys    []gateDestination
 	users   int
 }
 
@@ -51,9 +51,9 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 	)
 	next.value.Own, next.filters[0], err1 = d.selection(c.Selection)
 	next.value.Newborn, next.filters[1], err2 = d.selection(c.Newborn)
-	next.value.Own.Flags |= flagIf(c.Open, steerSelectionFlagSELECTION_OPEN) |
-		flagIf(c.Waiting, steerSelectionFlagSELECTION_WAITING) |
-		flagIf(c.Container, steerSelectionFlagSELECTION_CONTAINER)
+	next.value.Own.Flags |= flagIf(c.Open, gateSelectionFlagSELECTION_OPEN) |
+		flagIf(c.Waiting, gateSelectionFlagSELECTION_WAITING) |
+		flagIf(c.Container, gateSelectionFlagSELECTION_CONTAINER)
 
 	old, known := d.entries[id]
 	err := errors.Join(err1, err2)
@@ -77,18 +77,18 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 	return errors.Join(ignore(d.objects.Cgroups.Delete(id), ebpf.ErrKeyNotExist), d.release(old))
 }
 
-func (d *Datapath) selection(s policy.Selection) (steerSelection, *filter, error) {
+func (d *Datapath) selection(s policy.Selection) (gateSelection, *filter, error) {
 	p := s.Policy
 	if p == nil {
-		return steerSelection{}, nil, nil
+		return gateSelection{}, nil, nil
 	}
 	f, err := d.acquire(p.Skip, p.Only)
-	return steerSelection{
+	return gateSelection{
 		Function: functionID(s.Function),
 		Filter:   f.id,
-		Flags: flagIf(p.DenyWhenDown, steerSelectionFlagSELECTION_DENY) |
-			flagIf(len(p.Only.Ports) > 0, steerSelectionFlagSELECTION_ONLY_PORTS) |
-			flagIf(len(p.Only.CIDRs) > 0, steerSelectionFlagSELECTION_ONLY_CIDRS),
+		Flags: flagIf(p.DenyWhenDown, gateSelectionFlagSELECTION_DENY) |
+			flagIf(len(p.Only.Ports) > 0, gateSelectionFlagSELECTION_ONLY_PORTS) |
+			flagIf(len(p.Only.CIDRs) > 0, gateSelectionFlagSELECTION_ONLY_CIDRS),
 	}, f, err
 }
 
@@ -100,7 +100,7 @@ func functionID(name string) uint64 {
 	return max(h.Sum64(), 1)
 }
 
-func flagIf(condition bool, flag steerSelectionFlag) steerSelectionFlag {
+func flagIf(condition bool, flag gateSelectionFlag) gateSelectionFlag {
 	if condition {
 		return flag
 	}
@@ -116,8 +116,8 @@ func (d *Datapath) acquire(skip, only policy.Destinations) (*filter, error) {
 	}
 	d.lastID++
 	f := &filter{content: content, id: d.lastID, users: 1}
-	f.add(skip, steerListLIST_SKIP_PORTS, steerListLIST_SKIP_CIDRS)
-	f.add(only, steerListLIST_ONLY_PORTS, steerListLIST_ONLY_CIDRS)
+	f.add(skip, gateListLIST_SKIP_PORTS, gateListLIST_SKIP_CIDRS)
+	f.add(only, gateListLIST_ONLY_PORTS, gateListLIST_ONLY_CIDRS)
 	d.filters[content] = f
 	for i := range f.keys {
 		if err := d.objects.Destinations.Put(&f.keys[i], uint8(1)); err != nil {
@@ -144,10 +144,10 @@ func (d *Datapath) release(e entry) error {
 	return errors.Join(errs...)
 }
 
-func (f *filter) add(d policy.Destinations, ports, cidrs steerList) {
-	add := func(list steerList, ipv4 uint32, value [16]byte, prefix int) {
+func (f *filter) add(d policy.Destinations, ports, cidrs gateList) {
+	add := func(list gateList, ipv4 uint32, value [16]byte, prefix int) {
 		const selector = 96 // the filter, list and family must match whole
-		f.keys = append(f.keys, steerDestination{
+		f.keys = append(f.keys, gateDestination{
 			PrefixBits: uint32(selector + prefix),
 			Filter:     f.id,
 			List:       list,

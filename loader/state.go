@@ -7,13 +7,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
-// pinVersion changes with the layout of any pinned map.
+// pinVersion names the directory of the pins. While it stays, each release replaces
+// the programs of the last in place.
 const pinVersion = "v1"
 
 // State is the state directory, in which the loader keeps what must outlive the
@@ -22,6 +24,11 @@ type State string
 
 func (s State) bpffs() string { return filepath.Join(string(s), "bpf") }
 func (s State) pins() string  { return filepath.Join(s.bpffs(), pinVersion) }
+
+// namespacePins is the directory of the TC links in one network namespace.
+func (s State) namespacePins(cookie uint64) string {
+	return filepath.Join(s.pins(), "netns-"+strconv.FormatUint(cookie, 10))
+}
 
 // Mount makes room for the pins: in a directory of the mounted bpffs named, or
 // else on one of our own. Pins that are already there are kept where they are.
@@ -93,7 +100,7 @@ func (s State) AdoptPins(shared *os.File) error {
 
 // Attached reports whether some agent's programs are attached.
 func (s State) Attached() bool {
-	pins, _ := filepath.Glob(filepath.Join(s.bpffs(), "*", steerProgOnEgress))
+	pins, _ := filepath.Glob(filepath.Join(s.bpffs(), "*", gateProgOnEgress))
 	return len(pins) > 0
 }
 
@@ -132,17 +139,24 @@ func (s State) unpin(chosen func(version string) bool) error {
 			continue
 		}
 		dir := filepath.Join(s.bpffs(), version.Name())
-		pins, err := os.ReadDir(dir)
-		errs = append(errs, err)
-		for _, pin := range pins {
-			// Unpinning alone would detach a link only some time later.
-			if l, err := link.LoadPinnedLink(filepath.Join(dir, pin.Name()), nil); err == nil {
-				errs = append(errs, l.Detach(), l.Close())
-			}
-		}
-		errs = append(errs, os.RemoveAll(dir))
+		errs = append(errs, detachAll(dir))
 	}
 	return errors.Join(errs...)
+}
+
+// detachAll removes a directory of pins. Unpinning alone would detach a link only
+// some time later.
+func detachAll(dir string) error {
+	err := filepath.WalkDir(dir, func(pin string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		if l, notLink := link.LoadPinnedLink(pin, nil); notLink == nil {
+			return errors.Join(l.Detach(), l.Close())
+		}
+		return nil
+	})
+	return errors.Join(ignore(err, fs.ErrNotExist), os.RemoveAll(dir))
 }
 
 // Attach puts the programs in force for the cgroups under root. Where an
@@ -152,16 +166,17 @@ func (d *Datapath) Attach(root string) error {
 	if err := unix.Stat(root, &stat); err != nil {
 		return fmt.Errorf("stat %s: %w", root, err)
 	}
-	// The connect hooks come last: what they note, the others act on.
+	// on_egress gives out slots, so it follows the programs that serve them.
 	for _, hook := range []struct {
 		pin     string
 		attach  ebpf.AttachType
 		program *ebpf.Program
 	}{
-		{steerProgOnEgress, ebpf.AttachCGroupInetEgress, d.objects.OnEgress},
-		{steerProgOnRelease, ebpf.AttachCgroupInetSockRelease, d.objects.OnRelease},
-		{steerProgOnConnect4, ebpf.AttachCGroupInet4Connect, d.objects.OnConnect4},
-		{steerProgOnConnect6, ebpf.AttachCGroupInet6Connect, d.objects.OnConnect6},
+		{gateProgOnIngress, ebpf.AttachCGroupInetIngress, d.objects.OnIngress},
+		{gateProgOnRelease, ebpf.AttachCgroupInetSockRelease, d.objects.OnRelease},
+		{gateProgOnEgress, ebpf.AttachCGroupInetEgress, d.objects.OnEgress},
+		{gateProgOnConnect4, ebpf.AttachCGroupInet4Connect, d.objects.OnConnect4},
+		{gateProgOnConnect6, ebpf.AttachCGroupInet6Connect, d.objects.OnConnect6},
 	} {
 		options := link.CgroupOptions{Path: root, Attach: hook.attach, Program: hook.program}
 		l, err := attachPinned(filepath.Join(d.state.pins(), hook.pin), stat.Ino, options)

@@ -1,13 +1,15 @@
 package loader
 
+import "errors"
+
 // Tally counts what the kernel did with a function's traffic that no agent saw.
 // It survives crashes and upgrades.
 type Tally struct {
-	Direct      uint64 `json:"direct"`      // connections made while no agent ran
-	Denied      uint64 `json:"denied"`      // refused under onAgentDown: deny
-	Unguardable uint64 `json:"unguardable"` // connections that could not be steered
-	QUICRefused uint64 `json:"quicRefused"` // datagrams to port 443
-	RingFull    uint64 `json:"ringFull"`    // SYNs left to their retransmission
+	Direct      uint64 // connections made while no agent ran
+	Denied      uint64 // refused under onAgentDown: deny
+	Unguardable uint64 // connections that could not be guarded
+	QUICRefused uint64 // datagrams to port 443
+	RingFull    uint64 // segments left to their retransmission
 }
 
 // Tallies returns the tallies of those functions that have any.
@@ -15,7 +17,7 @@ func (d *Datapath) Tallies(functions []string) (map[string]Tally, error) {
 	var (
 		names   = byID(functions)
 		tallies = map[string]Tally{}
-		key     steerTallyKey
+		key     gateTallyKey
 		count   uint64
 	)
 	entries := d.objects.Tallies.Iterate()
@@ -26,15 +28,15 @@ func (d *Datapath) Tallies(functions []string) (map[string]Tally, error) {
 		}
 		t := tallies[name]
 		switch key.Kind {
-		case steerTallyKindTALLY_DIRECT:
+		case gateTallyKindTALLY_DIRECT:
 			t.Direct = count
-		case steerTallyKindTALLY_DENIED:
+		case gateTallyKindTALLY_DENIED:
 			t.Denied = count
-		case steerTallyKindTALLY_UNGUARDABLE:
+		case gateTallyKindTALLY_UNGUARDABLE:
 			t.Unguardable = count
-		case steerTallyKindTALLY_QUIC_REFUSED:
+		case gateTallyKindTALLY_QUIC_REFUSED:
 			t.QUICRefused = count
-		case steerTallyKindTALLY_RING_FULL:
+		case gateTallyKindTALLY_RING_FULL:
 			t.RingFull = count
 		}
 		tallies[name] = t
@@ -42,13 +44,24 @@ func (d *Datapath) Tallies(functions []string) (map[string]Tally, error) {
 	return tallies, entries.Err()
 }
 
-// PruneTallies drops the tallies of all but these functions.
+// OpenConnections returns how many of a function's connections have a slot.
+func (d *Datapath) OpenConnections(function string) int {
+	var usage gateUsage
+	_ = d.objects.Usages.Lookup(functionID(function), &usage) // one that has had none has no entry
+	return int(usage.Open)
+}
+
+// PruneTallies drops what is kept for all but these functions.
 func (d *Datapath) PruneTallies(functions []string) error {
 	names := byID(functions)
-	return deleteIf(d.objects.Tallies, func(key steerTallyKey, _ uint64) bool {
-		_, ok := names[key.Function]
+	gone := func(function uint64) bool {
+		_, ok := names[function]
 		return !ok
-	})
+	}
+	return errors.Join(
+		deleteIf(d.objects.Tallies, func(key gateTallyKey, _ uint64) bool { return gone(key.Function) }),
+		deleteIf(d.objects.Usages, func(function uint64, usage gateUsage) bool { return usage.Open == 0 && gone(function) }),
+	)
 }
 
 func byID(functions []string) map[uint64]string {

@@ -3,7 +3,8 @@ package loader
 import (
 	"errors"
 	"fmt"
-	"slices"
+	"os"
+	"path/filepath"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -11,58 +12,63 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// LoopbackIndex is the index of lo in every namespace.
-const LoopbackIndex = 1
-
-const (
-	filterName   = "egress-guard"
-	filterHandle = 0xe6
-	// A priority holds filters of one kind only, so the first may be taken.
-	lastFilterPriority = 16
-)
-
-// attachment is the TC program on one interface.
-type attachment struct {
-	name string
-	tcx  link.Link // nil: a clsact filter
+// hook is one direction of one interface.
+type hook struct {
+	ifindex int
+	ingress bool
 }
 
-func (a *attachment) String() string {
-	if a.tcx != nil {
-		return a.name + " (tcx)"
-	}
-	return a.name + " (clsact)"
-}
-
-// attachInterfaces attaches to each interface that lacks the program. The ports
-// of bridges and bonds are left out, as packets pass their master first, unless
-// one is the interface needed. Nor does a foreign header matter until then.
-func (h *Hooks) attachInterfaces(needed int) error {
+// attachInterfaces attaches to each interface that lacks a program, and describes
+// those that hold requests. It returns nil if it cannot list them.
+func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, error) {
 	devices, err := listInterfaces()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	var errs []error
-	previous := h.interfaces
-	h.interfaces = make(map[int]*attachment, len(previous))
-	for _, device := range devices {
-		index := device.Attrs().Index
-		a := previous[index]
-		if a != nil && a.intact(device) {
-			delete(previous, index)
-		} else if optional := device.Attrs().MasterIndex != 0 || foreignHeader(device); index == LoopbackIndex || (a == nil && optional && index != needed) {
-			continue
-		} else if a, err = h.attach(device); err != nil {
-			errs = append(errs, ignore(fmt.Errorf("attach to %s: %w", device.Attrs().Name, err), unix.ENODEV))
-			continue
+	holding, previous := map[int]string{}, h.attached
+	h.attached = make(map[hook]link.Link, len(previous))
+	ensure := func(device netlink.Link, at hook) (l link.Link, ok bool) {
+		l, had := previous[at]
+		delete(previous, at)
+		if !had || !intact(l, device, at) {
+			closeAll(l)
+			if l, err = h.attach(device, at); err != nil {
+				errs = append(errs, ignore(fmt.Errorf("attach to %s: %w", device.Attrs().Name, err), unix.ENODEV))
+				return nil, false
+			}
 		}
-		a.name = device.Attrs().Name
-		h.interfaces[index] = a
+		h.attached[at] = l
+		return l, true
 	}
-	for _, gone := range previous {
-		closeAll(gone.tcx)
+
+	for _, device := range devices {
+		attrs := device.Attrs()
+		// Packets leave through a bridge or a bond before its ports. Nor does a foreign
+		// header matter until a function uses the interface.
+		optional := attrs.MasterIndex != 0 || foreignHeader(device)
+		if _, had := previous[hook{ifindex: attrs.Index}]; had || !optional || attrs.Index == needed {
+			if l, ok := ensure(device, hook{ifindex: attrs.Index}); ok {
+				holding[attrs.Index] = describe(attrs.Name, l)
+			}
+		}
+		// They arrive at a port first, and br_netfilter undoes NAT before the bridge sees them.
+		if relaying && attrs.Index != LoopbackIndex && !foreignHeader(device) {
+			ensure(device, hook{attrs.Index, true})
+		}
 	}
-	return errors.Join(errs...)
+	for at, gone := range previous {
+		_ = os.Remove(h.pin(at)) // a filter has none
+		closeAll(gone)
+	}
+	return holding, errors.Join(errs...)
+}
+
+func describe(name string, l link.Link) string {
+	if l != nil {
+		return name + " (tcx)"
+	}
+	return name + " (clsact)"
 }
 
 func listInterfaces() ([]netlink.Link, error) {
@@ -77,17 +83,18 @@ func listInterfaces() ([]netlink.Link, error) {
 	}
 }
 
-func (a *attachment) intact(device netlink.Link) bool {
-	if a.tcx == nil {
-		filter, _ := ourFilter(device)
+// intact reports whether a link, or with none our filter, is still on the device.
+func intact(l link.Link, device netlink.Link, at hook) bool {
+	if l == nil {
+		filter, _ := findFilter(device, at.parent(), filterHandle)
 		return filter != nil
 	}
-	info, err := a.tcx.Info()
-	return err == nil && int(info.TCX().Ifindex) == device.Attrs().Index
+	info, err := l.Info()
+	return err == nil && int(info.TCX().Ifindex) == at.ifindex
 }
 
 // foreignHeader reports whether packets reach TC with a link-layer header other
-// than Ethernet's, which the program has no way to take off.
+// than Ethernet's, which the programs have no way to take off.
 func foreignHeader(device netlink.Link) bool {
 	if gre, ok := device.(*netlink.Gretun); ok {
 		return !gre.FlowBased && (len(gre.Remote) == 0 || gre.Remote.IsUnspecified() || gre.Remote.IsMulticast())
@@ -95,98 +102,55 @@ func foreignHeader(device netlink.Link) bool {
 	return device.Attrs().EncapType == "infiniband"
 }
 
-func (h *Hooks) attach(device netlink.Link) (*attachment, error) {
+func (h *Hooks) program(device netlink.Link, at hook) *ebpf.Program {
+	programs := &h.datapath.objects
+	ethernet := device.Attrs().EncapType == "ether" || at.ifindex == LoopbackIndex
+	switch {
+	case at.ingress && ethernet:
+		return programs.OnReceiveEthernet
+	case at.ingress:
+		return programs.OnReceiveIp
+	case ethernet:
+		return programs.OnTransmitEthernet
+	}
+	return programs.OnTransmitIp
+}
+
+func (h *Hooks) pin(at hook) string {
+	direction := "egress"
+	if at.ingress {
+		direction = "ingress"
+	}
+	return filepath.Join(h.datapath.state.namespacePins(h.cookie), fmt.Sprintf("%d-%s", at.ifindex, direction))
+}
+
+// attach returns nil if the program is attached as a clsact filter.
+func (h *Hooks) attach(device netlink.Link, at hook) (link.Link, error) {
 	if foreignHeader(device) {
-		return nil, errors.New("InfiniBand and multipoint GRE cannot be steered; put their networks under skip.cidrs")
+		return nil, errors.New("InfiniBand and multipoint GRE cannot be guarded; put their networks under skip.cidrs")
 	}
-	program := h.datapath.objects.OnTransmitIp
-	if device.Attrs().EncapType == "ether" {
-		program = h.datapath.objects.OnTransmitEthernet
+	program, pin := h.program(device, at), h.pin(at)
+	if old, err := link.LoadPinnedLink(pin, nil); err == nil {
+		if intact(old, device, at) && old.Update(program) == nil {
+			return old, nil
+		}
+		_ = old.Unpin() // if it stays, the new link is merely not pinned
+		closeAll(old)
 	}
-	tcx, err := link.AttachTCX(link.TCXOptions{
-		Interface: device.Attrs().Index,
-		Program:   program,
-		Attach:    ebpf.AttachTCXEgress,
-		Anchor:    link.Head(),
-	})
+
+	options := link.TCXOptions{Interface: at.ifindex, Program: program, Attach: ebpf.AttachTCXEgress, Anchor: link.Head()}
+	if at.ingress {
+		options.Attach = ebpf.AttachTCXIngress
+	}
+	l, err := link.AttachTCX(options)
 	if errors.Is(err, ebpf.ErrNotSupported) {
-		return &attachment{}, h.attachClsact(device, program)
+		return nil, h.attachClsact(device, at, program)
+	} else if err != nil {
+		return nil, err
 	}
-	return &attachment{tcx: tcx}, err
-}
-
-func (h *Hooks) attachClsact(device netlink.Link, program *ebpf.Program) error {
-	index := device.Attrs().Index
-	if err := netlink.QdiscAdd(clsact(index)); err == nil {
-		if err := h.record.update(func(r *record) { r.Qdiscs = append(r.Qdiscs, index) }); err != nil {
-			return err
-		}
-	} else if !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("add a clsact qdisc: %w", err)
-	} else if !hasClsact(device) {
-		// The kernel would put our egress filter on that qdisc's ingress.
-		return errors.New("it has an ingress qdisc, which has no egress hook; use clsact in its place, or Linux 6.6")
+	// If someone has deleted the state directory, the link still serves while this agent lives.
+	if os.MkdirAll(filepath.Dir(pin), 0o700) == nil {
+		_ = l.Pin(pin)
 	}
-
-	filter := &netlink.BpfFilter{
-		FilterAttrs:  netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_EGRESS, Handle: filterHandle, Protocol: unix.ETH_P_ALL},
-		Fd:           program.FD(),
-		Name:         filterName,
-		DirectAction: true,
-	}
-	old, err := ourFilter(device)
-	if err != nil {
-		return err
-	}
-	if old != nil {
-		filter.Priority = old.Attrs().Priority
-		return netlink.FilterReplace(filter)
-	}
-	for filter.Priority = 1; filter.Priority <= lastFilterPriority; filter.Priority++ {
-		if err = netlink.FilterAdd(filter); ignore(err, unix.EINVAL, unix.EEXIST) != nil || err == nil {
-			break
-		}
-	}
-	return err
-}
-
-func clsact(index int) netlink.Qdisc {
-	return &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT}}
-}
-
-func hasClsact(device netlink.Link) bool {
-	qdiscs, _ := netlink.QdiscList(device) // an interrupted list serves too
-	return slices.ContainsFunc(qdiscs, func(q netlink.Qdisc) bool { return q.Type() == "clsact" })
-}
-
-func ourFilter(device netlink.Link) (netlink.Filter, error) {
-	filters, err := netlink.FilterList(device, netlink.HANDLE_MIN_EGRESS)
-	for _, filter := range filters {
-		if f, ok := filter.(*netlink.BpfFilter); ok && f.Name == filterName && f.Handle == filterHandle {
-			return f, nil
-		}
-	}
-	return nil, err
-}
-
-// removeFilters removes our clsact filters, and those qdiscs of ours that
-// nobody else has come to use.
-func removeFilters(qdiscs []int) error {
-	devices, err := listInterfaces()
-	errs := []error{err}
-	for _, device := range devices {
-		filter, err := ourFilter(device)
-		if filter != nil {
-			err = netlink.FilterDel(filter)
-		}
-		if index := device.Attrs().Index; err == nil && slices.Contains(qdiscs, index) && hasClsact(device) {
-			ingress, err1 := netlink.FilterList(device, netlink.HANDLE_MIN_INGRESS)
-			egress, err2 := netlink.FilterList(device, netlink.HANDLE_MIN_EGRESS)
-			if err = errors.Join(err1, err2); err == nil && len(ingress)+len(egress) == 0 {
-				err = netlink.QdiscDel(clsact(index))
-			}
-		}
-		errs = append(errs, ignore(err, unix.ENODEV))
-	}
-	return errors.Join(errs...)
+	return l, nil
 }

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// watcher listens for the changes to a namespace that can break steering.
+// watcher listens for the changes to a namespace that can break its hooks.
 type watcher struct{ conns []*netlink.Conn }
 
 // watch subscribes in the calling thread's namespace.
@@ -20,10 +20,7 @@ func watch(damaged func()) (*watcher, error) {
 		groups  []uint32
 		harmful func(netlink.Message) bool
 	}{
-		{unix.NETLINK_ROUTE, []uint32{
-			unix.RTNLGRP_LINK, unix.RTNLGRP_TC,
-			unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE,
-		}, harmsRouting},
+		{unix.NETLINK_ROUTE, []uint32{unix.RTNLGRP_LINK, unix.RTNLGRP_TC}, harmsInterfaces},
 		{unix.NETLINK_NETFILTER, []uint32{unix.NFNLGRP_NFTABLES}, harmsNotrack},
 	} {
 		var config netlink.Config
@@ -58,13 +55,10 @@ func (w *watcher) close() {
 	}
 }
 
-func harmsRouting(m netlink.Message) bool {
-	const routeType = 7 // of struct rtmsg
+func harmsInterfaces(m netlink.Message) bool {
 	switch m.Header.Type {
-	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_DELRULE, unix.RTM_DELQDISC, unix.RTM_DELTFILTER:
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_DELQDISC, unix.RTM_DELTFILTER:
 		return true
-	case unix.RTM_DELROUTE:
-		return len(m.Data) > routeType && m.Data[routeType] == unix.RTN_LOCAL
 	}
 	return false
 }

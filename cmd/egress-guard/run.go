@@ -51,7 +51,7 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 
 	flags.StringVar(&config.CgroupRoot, "cgroup-root", "", "the cgroup v2 directory that policies' paths start from (default: the host's root)")
 	flags.StringVar(&config.BPFFS, "bpffs", "", "a mounted bpffs for the pins (default: one of its own in the state directory)")
-	flags.Uint32Var(&config.Mark, "mark", loader.DefaultMark, "the packet mark bit that routes to the agent")
+	flags.Uint32Var(&config.Mark, "mark", loader.DefaultMark, "the mark bit of the agent's own packets")
 	flags.Lookup("mark").DefValue = fmt.Sprintf("%#x", loader.DefaultMark)
 
 	flags.StringVar(&config.CADir, "ca-dir", "", "directory with ca.crt and ca.key, for tls.inspect")

@@ -25,6 +25,7 @@ import (
 	"egress-guard/userspace/functions/kube"
 	"egress-guard/userspace/gate"
 	"egress-guard/userspace/gate/arrivals"
+	"egress-guard/userspace/gate/namespaces"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
 	"egress-guard/userspace/linux/cgroups"
@@ -49,7 +50,7 @@ type agent struct {
 	guard     *decide.Guard
 	roster    *functions.Roster
 	proxy     *proxy.Proxy
-	steerer   *gate.Steerer
+	gate      *gate.Gate
 
 	metrics    endpoint
 	commands   *admin.Server
@@ -57,7 +58,8 @@ type agent struct {
 	alone      chan struct{} // closed once no earlier agent drains
 
 	announced, stopping atomic.Bool
-	scanned             atomic.Pointer[[]gate.Function]
+	successorsDrain     atomic.Int64 // its --drain-timeout, once it has taken over
+	scanned             atomic.Pointer[[]namespaces.Function]
 }
 
 var (
@@ -104,8 +106,10 @@ func run(ctx context.Context, config Config) (err error) {
 			previous.Close() // it puts its own programs back, and clears up after us
 			return err
 		}
-		// What an earlier agent left to deny with stays.
-		return errors.Join(err, a.state.Clear(inherited))
+		if inherited { // what an earlier agent left to deny with stays
+			return err
+		}
+		return errors.Join(err, a.state.Clear())
 	}
 
 	select {
@@ -151,13 +155,14 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 	if err := ctx.Err(); err != nil {
 		return errStopped
 	}
-	a.spawn(func() error { return a.datapath.ReadEvents(a.work, a.steerer) })
 	if err := a.datapath.Attach(a.CgroupRoot); err != nil {
 		return err
 	}
 	if previous != nil {
-		previous.Dismiss(a.metrics.inherited)
+		previous.Dismiss(upgrade.Terms{TookMetrics: a.metrics.inherited, DrainTimeout: a.DrainTimeout})
 	}
+	// The predecessor has stopped reading the ring. What was held since waits there.
+	a.gate.Start(a.fail)
 	a.announce(previous)
 	return nil
 }
@@ -165,9 +170,9 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 // announce starts what only the owner of the state directory may do. There is
 // no way back from here, so a failure stops the agent as a signal would.
 func (a *agent) announce(previous *upgrade.Predecessor) {
-	a.steerer.Own(true)
+	a.gate.Own(true)
 	a.savePolicies()
-	a.scanned.Store(new([]gate.Function))
+	a.scanned.Store(new([]namespaces.Function))
 	a.succession, a.alone = a.newSuccession(), make(chan struct{})
 	a.register()
 
@@ -185,7 +190,7 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 	}
 
 	a.background(func() { a.table.Sweep(a.work, a.CleanupInterval) })
-	a.background(func() { a.steerer.Follow(a.work, a.noteScan) })
+	a.background(func() { a.gate.Follow(a.work, a.noteScan) })
 	a.spawn(func() error { return a.roster.AwaitRootLoss(a.work) })
 	a.spawn(func() error { return a.policies.Watch(a.work, a.reload) })
 	if a.authority != nil {

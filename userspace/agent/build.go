@@ -3,8 +3,6 @@ package agent
 import (
 	"context"
 	"crypto/x509"
-	"net"
-	"net/netip"
 
 	"egress-guard/loader"
 	"egress-guard/policy"
@@ -31,7 +29,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	// This comes before the agent's first connection, which it exempts.
-	if a.datapath, err = loader.Load(a.state, a.Mark); err != nil {
+	if a.datapath, err = loader.Load(a.state, a.Mark, a.MaxConnections); err != nil {
 		return err
 	}
 	a.onClose(a.datapath.Close)
@@ -46,7 +44,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 			return err
 		}
 		a.onClose(a.store.Close)
-		deciding.Limiter = a.store
+		deciding.Limiter, deciding.Remote = a.store, true
 	}
 	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Arrivals: a.inbound, Logger: a.Logger}
 	if err := a.watchPods(ctx, set); err != nil {
@@ -65,16 +63,13 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.onClose(func() { _ = a.roster.Close() })
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
-	a.steerer, err = gate.New(gate.Options{
-		Datapath: a.datapath, State: a.state, Roster: a.roster, Logger: a.Logger,
-		Serve: func(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) {
-			a.proxy.Serve(client, upstream, dst, caller, proxy.Resume{})
-		},
-		MaxConnections: a.MaxConnections, KeepAlive: a.KeepAlive,
+	a.gate, err = gate.New(gate.Options{
+		Datapath: a.datapath, State: a.state, Roster: a.roster, Guard: a.guard, Serve: a.proxy.Serve, Logger: a.Logger,
+		KeepAlive: a.KeepAlive,
 	})
 	if err != nil {
 		return err
 	}
-	a.onClose(a.steerer.Close)
+	a.onClose(a.gate.Close)
 	return nil
 }

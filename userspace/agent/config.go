@@ -83,8 +83,8 @@ func CheckPrivileges() error {
 		name string
 	}{
 		{unix.CAP_SYS_ADMIN, "CAP_SYS_ADMIN"},             // eBPF, bpffs, entering namespaces
-		{unix.CAP_NET_ADMIN, "CAP_NET_ADMIN"},             // TC, routes, nftables
-		{unix.CAP_NET_RAW, "CAP_NET_RAW"},                 // replaying SYNs
+		{unix.CAP_NET_ADMIN, "CAP_NET_ADMIN"},             // TC, nftables, TCP_REPAIR
+		{unix.CAP_NET_RAW, "CAP_NET_RAW"},                 // sending held packets on
 		{unix.CAP_SYS_PTRACE, "CAP_SYS_PTRACE"},           // /proc/PID/ns/net of other users
 		{unix.CAP_DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"}, // a cgroup by its id
 	} {

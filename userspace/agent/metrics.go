@@ -14,9 +14,9 @@ var (
 	policyErrorsDesc = prometheus.NewDesc("egress_guard_policy_errors",
 		"Faults in the policy directory. A broken file's last good version stays in force.", nil, nil)
 	unguardedDesc = prometheus.NewDesc("egress_guard_function_unguarded",
-		"1 if some of the function's new connections cannot be steered; status says why.", []string{"function"}, nil)
+		"1 if some of the function's new connections cannot be guarded; status says why.", []string{"function"}, nil)
 	openDesc = prometheus.NewDesc("egress_guard_open_connections",
-		"Connections that the agent holds or relays.", []string{"function"}, nil)
+		"Guarded connections that are open, direct or relayed.", []string{"function"}, nil)
 	kernelDesc = prometheus.NewDesc("egress_guard_kernel_decisions_total",
 		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
 )
@@ -53,7 +53,7 @@ func (a *collector) Collect(metrics chan<- prometheus.Metric) {
 	}
 	for _, f := range a.roster.Functions() {
 		gauge(unguardedDesc, troubled[f.Name], decide.Label(f.Name))
-		gauge(openDesc, a.steerer.OpenConnections(f.Name), decide.Label(f.Name))
+		gauge(openDesc, a.datapath.OpenConnections(f.Name), decide.Label(f.Name))
 	}
 
 	tallies, err := a.datapath.Tallies(a.roster.Names())

@@ -70,6 +70,7 @@ func (a *agent) checkPolicy(p *policy.Policy) error {
 func (a *agent) reload(set *policy.Set) {
 	previous := a.roster.Policies()
 	a.roster.Apply(set)
+	a.gate.Rescan()
 	// A successor that hangs must not hold up the next reload.
 	a.background(func() { a.succession.WhileOwner(a.savePolicies) })
 	a.logFaults(set, previous)

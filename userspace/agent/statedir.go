@@ -21,10 +21,10 @@ const policiesFile = "policies.json"
 // clearState removes all that is ours or, with deny, all that is not needed to
 // go on refusing. The caller holds the lock.
 func clearState(dir string, deny bool) error {
-	errs := []error{loader.State(dir).Clear(deny)}
+	var errs []error
 	files := []string{admin.Socket, upgrade.Socket}
 	if !deny {
-		files, errs = append(files, policiesFile), append(errs, kube.RemoveSaved(dir))
+		files, errs = append(files, policiesFile), append(errs, loader.State(dir).Clear(), kube.RemoveSaved(dir))
 	}
 	for _, name := range files {
 		if err := os.Remove(filepath.Join(dir, name)); !errors.Is(err, fs.ErrNotExist) {

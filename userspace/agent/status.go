@@ -9,7 +9,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/admin"
 	"egress-guard/userspace/decide"
-	"egress-guard/userspace/gate"
+	"egress-guard/userspace/gate/namespaces"
 )
 
 // ready returns nil while the policies are really in force.
@@ -51,8 +51,8 @@ func (a *agent) Status() admin.Status {
 		warn(a.pods.Err())
 	}
 
-	functions := a.steerer.Scan()
-	unguarded, err := a.steerer.Unguarded(functions)
+	functions := a.gate.Scan()
+	unguarded, err := a.gate.Unguarded(functions)
 	warn(err)
 	tallies, err := a.datapath.Tallies(a.roster.Names())
 	warn(err)
@@ -63,14 +63,14 @@ func (a *agent) Status() admin.Status {
 	for _, f := range functions {
 		function := describe(f)
 		function.TracesFallback = a.inbound.Fallback(f.Name)
-		function.OpenConnections, function.UnguardedConnections = a.steerer.OpenConnections(f.Name), unguarded[f.Name]
+		function.OpenConnections, function.UnguardedConnections = a.datapath.OpenConnections(f.Name), unguarded[f.Name]
 		function.Kernel, function.Stats = admin.Tally(tallies[f.Name]), describeStats(stats[f.Name])
 		status.Functions = append(status.Functions, function)
 	}
 	return status
 }
 
-func describe(f gate.Function) admin.Function {
+func describe(f namespaces.Function) admin.Function {
 	function := admin.Function{
 		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe,
 		Waiting: len(f.Members) == 0, Reason: strings.Join(f.Problems, "; "),
@@ -115,7 +115,7 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 
 // noteScan logs the functions that have become unguarded, and drops the
 // kernel's counts of those that are gone.
-func (a *agent) noteScan(functions []gate.Function) {
+func (a *agent) noteScan(functions []namespaces.Function) {
 	troubled := map[string]bool{}
 	for _, f := range *a.scanned.Swap(&functions) {
 		troubled[f.Name] = len(f.Problems) > 0

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"egress-guard/policy"
 )
@@ -12,15 +13,16 @@ import (
 // that the later ones take away.
 func (a *agent) stop() (superseded bool, err error) {
 	a.stopping.Store(true)
-	deadline, cancel := context.WithTimeout(context.Background(), a.DrainTimeout)
+	deadline, cancel := a.drainDeadline()
 	defer cancel()
 
-	// 1. The kernel sends no new connection here, and the open ones finish. All
-	// parts still run, for requests are still charged.
+	// 1. The kernel holds no more requests for this agent, and the relayed
+	// connections finish. All parts still run, for their requests are still charged.
 	a.datapath.Retire()
+	a.gate.Yield()
 	a.drain(deadline)
 
-	// 2. A predecessor that still drains needs this agent's routing and counts.
+	// 2. A predecessor that still drains needs the namespaces, and this agent's counts.
 	select {
 	case <-a.alone:
 	case <-deadline.Done():
@@ -32,6 +34,9 @@ func (a *agent) stop() (superseded bool, err error) {
 
 	// 4. Whether to go on denying is asked of parts that must still be running.
 	deny := !superseded && a.denies()
+	if deny {
+		a.gate.Own(false) // the TC programs stay, to reset the connections that go on asking
+	}
 
 	// 5. The goroutines end, and then the parts are closed.
 	a.close()
@@ -49,13 +54,35 @@ func (a *agent) stop() (superseded bool, err error) {
 	return false, clearState(a.StateDir, deny)
 }
 
-// drain returns when no connection is left. It cuts those that outlast ctx.
+// drainDeadline ends after --drain-timeout, or after a successor's if that is
+// longer. So an operator can give long streams more time with the upgrade itself.
+func (a *agent) drainDeadline() (context.Context, context.CancelFunc) {
+	began := time.Now()
+	ctx, cancel := context.WithCancel(context.Background())
+	go func() {
+		defer cancel()
+		for {
+			left := max(a.DrainTimeout, time.Duration(a.successorsDrain.Load())) - time.Since(began)
+			if left <= 0 {
+				return
+			}
+			select {
+			case <-time.After(left):
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return ctx, cancel
+}
+
+// drain returns when no relayed connection is left. It cuts those that outlast ctx.
 func (a *agent) drain(ctx context.Context) {
 	// The gate waits for connections that only the proxy can end, so the two
 	// drain side by side.
 	var early sync.WaitGroup
 	early.Go(func() { a.proxy.Drain(ctx) })
-	a.steerer.Drain(ctx)
+	a.gate.Drain(ctx)
 	early.Wait()
 	// The gate may have handed over more since the proxy first ran empty.
 	a.proxy.Drain(ctx)

@@ -19,7 +19,7 @@ func (a *agent) newSuccession() *upgrade.Succession {
 }
 
 // Pause implements [upgrade.Owner].
-func (a *agent) Pause() { a.steerer.Own(false) }
+func (a *agent) Pause() { a.gate.Own(false) }
 
 // Resume implements [upgrade.Owner]. The successor may have replaced the
 // kernel's programs, so this agent puts its own back.
@@ -27,15 +27,21 @@ func (a *agent) Resume() {
 	if err := a.datapath.Attach(a.CgroupRoot); err != nil {
 		a.fail(err)
 	}
-	a.steerer.Own(true)
-	a.clearLeftovers()
+	a.gate.Own(true)
+	select {
+	case <-a.alone:
+		a.clearLeftovers()
+	default: // a predecessor still drains, and outlive will do it
+	}
 }
 
 // Resign implements [upgrade.Owner].
-func (a *agent) Resign(tookMetrics bool) {
+func (a *agent) Resign(terms upgrade.Terms) {
 	a.stopping.Store(true)
+	a.gate.Yield()
+	a.successorsDrain.Store(int64(terms.DrainTimeout))
 	a.commands.Close()
-	if tookMetrics {
+	if terms.TookMetrics {
 		a.metrics.close()
 	}
 }
@@ -55,7 +61,7 @@ func (a *agent) outlive(previous *upgrade.Predecessor) {
 
 // clearLeftovers removes what only agents that have exited had use for.
 func (a *agent) clearLeftovers() {
-	if err := errors.Join(a.datapath.ForgetOtherAgents(), a.steerer.RestoreLeftovers()); err != nil {
+	if err := errors.Join(a.datapath.ForgetOtherAgents(), a.datapath.ForgetLegacy(), a.gate.RestoreLeftovers()); err != nil {
 		a.Logger.Warn("cannot clear up after another agent", "error", err)
 	}
 }

@@ -80,6 +80,13 @@ func (c *Caller) Enforces(url []byte) bool {
 	return p != nil && !p.Observe && p.Match(url) != nil
 }
 
+// MayWait reports whether deciding a request with this trace may have to wait for
+// something other than the CPU.
+func (c *Caller) MayWait(id trace.ID) bool {
+	p := c.binding.Load().Policy
+	return p != nil && (c.guard.options.Remote || p.ReceivedTraces && !id.IsZero())
+}
+
 // Decide charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
 func (c *Caller) Decide(url []byte, id trace.ID) Decision {

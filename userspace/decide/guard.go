@@ -36,7 +36,9 @@ type Received interface {
 // Options configure a Guard. Only Limiter is required.
 type Options struct {
 	Limiter Limiter
-	Logger  *slog.Logger
+	// Remote says that Limiter may wait for another machine.
+	Remote bool
+	Logger *slog.Logger
 	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
 	// the first of a budget in its window. It must not block.
 	OnRefusal func(cgroup string, d Decision)

@@ -4,17 +4,25 @@ import (
 	"errors"
 	"slices"
 
+	"egress-guard/loader"
 	"egress-guard/userspace/functions"
+	"egress-guard/userspace/gate/namespaces"
 	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/sockets"
 )
 
-// Unguarded counts each function's open connections that would be steered if
-// they were made now: those older than the policy or the agent.
+// Unguarded counts each function's open connections that would be guarded if they
+// were made now, and that have not been adopted: those that have made no request
+// since the policy or the agent came, and those that cannot be read.
 //
 // Listing the sockets of a busy namespace takes a tenth of a second. So it
 // opens each namespace anew, and holds no lock that a connection needs meanwhile.
-func (s *Steerer) Unguarded(scanned []Function) (map[string]int, error) {
+func (g *Gate) Unguarded(scanned []namespaces.Function) (map[string]int, error) {
+	outbound, err := outboundSocketsOf(scanned)
+	return countUnguarded(scanned, outbound, g.guardedSockets(), g.Datapath.OwnCgroup()), err
+}
+
+func countUnguarded(scanned []namespaces.Function, outbound []sockets.Socket, guarded map[uint64]bool, agentCgroup uint64) map[string]int {
 	type owner struct {
 		function string
 		functions.Member
@@ -25,14 +33,12 @@ func (s *Steerer) Unguarded(scanned []Function) (map[string]int, error) {
 			owners[member.ID] = owner{f.Name, member}
 		}
 	}
-	delete(owners, s.Datapath.OwnCgroup())
+	delete(owners, agentCgroup)
 
-	outbound, err := outboundSocketsOf(scanned)
-	steered := s.steeredSockets()
 	counts := map[string]int{}
 	for _, sock := range outbound {
 		o, ok := owners[sock.Cgroup]
-		if !ok || steered[sock.Cookie] || !o.Policy.Steers(sock.Remote) {
+		if !ok || guarded[sock.Cookie] || !o.Policy.Steers(sock.Remote) {
 			continue
 		}
 		local := sock.Remote.Addr().IsLoopback() || sock.Remote.Addr() == sock.Local.Addr()
@@ -40,30 +46,28 @@ func (s *Steerer) Unguarded(scanned []Function) (map[string]int, error) {
 			counts[o.function]++
 		}
 	}
-	return counts, err
+	return counts
 }
 
-// steeredSockets returns the cookies of the sockets that are held or relayed.
-func (s *Steerer) steeredSockets() map[uint64]bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	steered := make(map[uint64]bool, len(s.holds)+len(s.relays))
-	for socket := range s.holds {
-		steered[socket] = true
+// guardedSockets returns the cookies of the sockets that are followed, relayed, or
+// charged and set free.
+func (g *Gate) guardedSockets() map[uint64]bool {
+	guarded := map[uint64]bool{}
+	for _, slot := range g.Datapath.UsedSlots() {
+		if slot.Mode() != loader.Lost {
+			guarded[slot.Socket()] = true
+		}
 	}
-	for r := range s.relays {
-		steered[r.socket] = true
-	}
-	return steered
+	return guarded
 }
 
 // outboundSocketsOf lists each of the functions' namespaces once.
-func outboundSocketsOf(scanned []Function) ([]sockets.Socket, error) {
+func outboundSocketsOf(scanned []namespaces.Function) ([]sockets.Socket, error) {
 	var (
 		outbound []sockets.Socket
 		errs     []error
 	)
-	for inode, pid := range processesOf(scanned) {
+	for inode, pid := range namespaces.Processes(scanned) {
 		ns, err := netns.Open(netns.Path(pid))
 		if err != nil {
 			continue // the process has ended since the scan

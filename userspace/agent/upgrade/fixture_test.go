@@ -89,8 +89,8 @@ func (a *oldAgent) Resume() {
 	a.calls <- "resume"
 }
 
-func (a *oldAgent) Resign(tookMetrics bool) {
-	if tookMetrics {
+func (a *oldAgent) Resign(terms Terms) {
+	if terms.TookMetrics {
 		a.calls <- "resign with metrics"
 	} else {
 		a.calls <- "resign"

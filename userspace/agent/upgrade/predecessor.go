@@ -40,7 +40,7 @@ func meet(ctx context.Context, dir string) (*os.File, *Predecessor, error) {
 	in := json.NewDecoder(conn)
 	var offer versionedOffer
 	err = in.Decode(&offer)
-	if err == nil && offer.Version != version {
+	if err == nil && (offer.Version < 1 || offer.Version > version) {
 		err = errProtocol
 	}
 	if err != nil {
@@ -75,10 +75,9 @@ func (p *Predecessor) TakeCounts(ctx context.Context, restoreTraces func([]byte)
 	return takeOver(counts)
 }
 
-// Dismiss returns once the predecessor serves no more, or has died. Unless
-// tookMetrics is set, it goes on answering on its own metrics address.
-func (p *Predecessor) Dismiss(tookMetrics bool) {
-	if json.NewEncoder(p.conn).Encode(step{stepAttached, tookMetrics}) == nil {
+// Dismiss returns once the predecessor serves no more, or has died.
+func (p *Predecessor) Dismiss(terms Terms) {
+	if json.NewEncoder(p.conn).Encode(step{stepAttached, terms}) == nil {
 		_ = p.in.Decode(new(struct{}))
 	}
 }

@@ -11,7 +11,7 @@ import (
 
 func TestClaimRefusesAnotherRelease(t *testing.T) {
 	for name, play := range map[string]func(*stage){
-		"a later version": func(s *stage) { s.offer(4, `{"version":2}`) },
+		"a later version": func(s *stage) { s.offer(4, `{"version":3}`) },
 		"too few files":   func(s *stage) { s.offer(2, v1Offer) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -95,7 +95,7 @@ func TestASuccessorKeepsTheDirectoryIfItsPredecessorDiesLate(t *testing.T) {
 	})
 	next := startNewAgent(t, dir)
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(true)
+	next.Dismiss(Terms{TookMetrics: true})
 	if !next.AwaitExit(t.Context()) || !locked(t, dir) {
 		t.Error("the successor is not left alone with the lock")
 	}

@@ -17,7 +17,7 @@
 // If the connection ends before "attached", the old agent goes on. So a new
 // agent can fail without harm until then.
 //
-// The two agents may be of different releases, and either may be the newer.
+// The two agents may be of different releases.
 package upgrade
 
 import (
@@ -25,6 +25,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -32,7 +33,9 @@ import (
 // Socket is the name of the socket in the state directory.
 const Socket = "takeover.sock"
 
-const version = 1
+// An agent takes over from any version up to its own. Version 1 differs only in
+// that it could not go on with the connections that version 2 leaves in the kernel.
+const version = 2
 
 var errProtocol = errors.New("the running agent is of a release that this one cannot take over from; stop it first")
 
@@ -50,8 +53,15 @@ type versionedOffer struct {
 
 // A step says how far the successor has come.
 type step struct {
-	Name        string `json:"name"`
-	TookMetrics bool   `json:"tookMetrics"`
+	Name string `json:"name"`
+	Terms
+}
+
+// Terms are what a successor tells the agent that it dismisses.
+type Terms struct {
+	// TookMetrics says that it answers on the old agent's metrics address.
+	TookMetrics  bool          `json:"tookMetrics"`
+	DrainTimeout time.Duration `json:"drainTimeout,omitempty"`
 }
 
 const (

@@ -20,9 +20,12 @@ const (
 	v1Traces    = `"dHJhY2Vz"` + "\n"
 	v1Attached  = `{"name":"attached","tookMetrics":true}` + "\n"
 	v1Dismissed = "{}\n"
+
+	// Version 2 differs only in its number, which keeps an agent of version 1 from taking over.
+	v2Offer = `{"version":2,"mark":4096,"namespace":7,"metricsAddr":":9464"}` + "\n"
 )
 
-func TestASuccessionSpeaksVersion1(t *testing.T) {
+func TestASuccessionSpeaksVersion2(t *testing.T) {
 	old := startOldAgent(t)
 	conn, err := admin.Dial(t.Context(), old.dir, v1Socket)
 	check(t, err)
@@ -40,7 +43,7 @@ func TestASuccessionSpeaksVersion1(t *testing.T) {
 	}
 	wantFile(t, files[3], os.DevNull)
 
-	expect(t, conn, v1Offer)
+	expect(t, conn, v2Offer)
 	io.WriteString(conn, v1Counts)
 	expect(t, conn, v1Traces)
 	expect(t, files[2], "counts")
@@ -66,7 +69,7 @@ func TestAPredecessorSpeaksVersion1(t *testing.T) {
 	wantFile(t, next.Metrics, os.DevNull)
 	wantFile(t, next.BPFFS, "/")
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(true)
+	next.Dismiss(Terms{TookMetrics: true})
 	if !next.AwaitExit(t.Context()) {
 		t.Error("the successor did not see the exit")
 	}

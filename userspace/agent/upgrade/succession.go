@@ -43,7 +43,7 @@ type Owner interface {
 	// Resume takes all back from a successor that failed, however far it came.
 	Resume()
 	// Resign stops serving what the successor serves from now on.
-	Resign(tookMetrics bool)
+	Resign(Terms)
 }
 
 // A Succession is the running agent's side of a takeover. It deals with one
@@ -148,7 +148,7 @@ func (s *Succession) admit(next *successor) bool {
 	}
 
 	s.owner.Pause()
-	tookMetrics, err := s.handOver(next)
+	terms, err := s.handOver(next)
 	if err != nil {
 		next.close()
 		s.logger.Warn("a successor did not take over; going on", "error", err)
@@ -158,30 +158,30 @@ func (s *Succession) admit(next *successor) bool {
 
 	s.successor = next
 	_ = s.estate.Lock.Close()
-	s.owner.Resign(tookMetrics)
+	s.owner.Resign(terms)
 	_ = next.out.Encode(struct{}{}) // if it has just died, the next agent adopts its place
 	close(s.succeeded)
 	return true
 }
 
 // handOver returns once next has attached its programs.
-func (s *Succession) handOver(next *successor) (tookMetrics bool, err error) {
+func (s *Succession) handOver(next *successor) (_ Terms, err error) {
 	defer closeWhenDone(s.aborted, next.conn)()
 	if next.counts, err = s.sendFiles(next.conn); err != nil {
-		return false, err
+		return Terms{}, err
 	}
 	if err := next.out.Encode(versionedOffer{version, s.estate.Offer}); err != nil {
-		return false, err
+		return Terms{}, err
 	}
 	if _, err := next.await(stepCounts); err != nil {
-		return false, err
+		return Terms{}, err
 	}
 	traces, err := s.estate.SnapshotTraces()
 	if err != nil {
-		return false, err
+		return Terms{}, err
 	}
 	if err := next.out.Encode(traces); err != nil {
-		return false, err
+		return Terms{}, err
 	}
 	next.counting.Go(func() {
 		if err := s.estate.HandOverCounts(next.counts); err != nil {
@@ -189,7 +189,7 @@ func (s *Succession) handOver(next *successor) (tookMetrics bool, err error) {
 		}
 	})
 	attached, err := next.await(stepAttached)
-	return attached.TookMetrics, err
+	return attached.Terms, err
 }
 
 // sendFiles returns this agent's end of the socket for the counts.

@@ -18,7 +18,7 @@ func TestATakeover(t *testing.T) {
 				t.Errorf("the offer came as %+v", next.Offer)
 			}
 			check(t, next.takeCounts(t.Context()))
-			next.Dismiss(tookMetrics)
+			next.Dismiss(Terms{TookMetrics: tookMetrics})
 			if len(old.calls) != 2 {
 				t.Error("Dismiss returned before the old agent had resigned")
 			}
@@ -49,7 +49,7 @@ func TestTheLockPassesToTheSuccessor(t *testing.T) {
 	old := startOldAgent(t)
 	next := startNewAgent(t, old.dir)
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(false)
+	next.Dismiss(Terms{})
 	old.await("pause", "resign")
 	if !locked(t, old.dir) {
 		t.Error("the directory is free while the successor runs")
@@ -84,7 +84,7 @@ func TestTheOldAgentGoesOnAfterASuccessorFails(t *testing.T) {
 			}
 			next.die()
 		},
-		"it skips the counts": func(_ *testing.T, next *newAgent) { next.Dismiss(true) },
+		"it skips the counts": func(_ *testing.T, next *newAgent) { next.Dismiss(Terms{TookMetrics: true}) },
 		"it sends no JSON":    func(_ *testing.T, next *newAgent) { io.WriteString(next.conn, "hello\n") },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -97,7 +97,7 @@ func TestTheOldAgentGoesOnAfterASuccessorFails(t *testing.T) {
 
 			another := startNewAgent(t, old.dir)
 			check(t, another.takeCounts(t.Context()))
-			another.Dismiss(false)
+			another.Dismiss(Terms{})
 			old.await("pause", "resign")
 		})
 	}
@@ -130,7 +130,7 @@ func TestATakeoverNeedsNoBPFFS(t *testing.T) {
 		t.Error("a bpffs was passed")
 	}
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(false)
+	next.Dismiss(Terms{})
 	old.await("pause", "resign")
 }
 
@@ -151,7 +151,7 @@ func TestEndWaitsForASuccessorUnderWay(t *testing.T) {
 	go func() { succeeded <- old.End(t.Context()) }()
 
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(false)
+	next.Dismiss(Terms{})
 	if !<-succeeded {
 		t.Error("End reports no successor")
 	}

@@ -74,7 +74,7 @@ func Examine(options Options) []Finding {
 		{"state directory", true, checkStateDir},
 		{"bpffs", true, checkBPFFS},
 		{"nftables", true, checkNftables},
-		{"routing", true, checkRouting},
+		{"packet sockets", true, checkInjection},
 		{"socket diagnostics", true, checkDiagnostics},
 		{"mark", true, checkMark},
 	} {

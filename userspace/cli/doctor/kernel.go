@@ -8,10 +8,10 @@ import (
 	"github.com/cilium/ebpf/features"
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"egress-guard/loader"
+	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/sockets"
 )
@@ -47,7 +47,7 @@ func checkBPF(Options) Finding {
 		}
 	}
 	if err := loader.Probe(); err != nil {
-		return failed(fmt.Errorf("the programs do not load: %w; use Linux 6.1 or later", err))
+		return failed(fmt.Errorf("the programs do not load: %w; use Linux 6.1 or later, built with CONFIG_DEBUG_INFO_BTF", err))
 	}
 	return ok("the kernel accepts the programs")
 }
@@ -75,21 +75,18 @@ func checkNftables(Options) Finding {
 	return ok("notrack rules work")
 }
 
-func checkRouting(Options) Finding {
-	if _, err := netlink.RuleList(unix.AF_INET); err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return failed(fmt.Errorf("cannot list routing rules: %w; use a kernel with CONFIG_IP_MULTIPLE_TABLES", err))
-	}
-	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: loader.RouteTable}, netlink.RT_FILTER_TABLE)
-	for _, route := range routes {
-		if route.Type != unix.RTN_LOCAL {
-			return Finding{
-				Result: Warn,
-				Detail: fmt.Sprintf("another program has a route to %v in table %d, which the agent uses", route.Dst, loader.RouteTable),
-				Mend:   "give that program another table",
-			}
+func checkInjection(options Options) Finding {
+	err := inScratchNamespace(func() error {
+		sockets, err := inject.Open(options.Mark)
+		if err == nil {
+			sockets.Close()
 		}
+		return err
+	})
+	if err != nil {
+		return failed(fmt.Errorf("%w; load the module: modprobe af_packet", err))
 	}
-	return ok("nobody else uses table %d", loader.RouteTable)
+	return ok("held packets can be sent on")
 }
 
 func checkDiagnostics(Options) Finding {

@@ -68,7 +68,7 @@ func routingUses() ([]markUse, error) {
 	rules, err := netlink.RuleList(netlink.FAMILY_ALL)
 	var uses []markUse
 	for _, rule := range rules {
-		if rule.Mask != nil && rule.Table != loader.RouteTable {
+		if rule.Mask != nil && rule.Table != loader.LegacyRouteTable {
 			uses = append(uses, markUse{fmt.Sprintf("ip rule %d", rule.Priority), claimed(rule.Mark, *rule.Mask)})
 		}
 	}

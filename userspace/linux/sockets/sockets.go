@@ -38,6 +38,12 @@ type State uint32
 const (
 	Established State = 1 << unix.BPF_TCP_ESTABLISHED
 	Listening   State = 1 << unix.BPF_TCP_LISTEN
+	// Sending are the states of a socket whose FIN has yet to be acknowledged.
+	Sending State = 1<<unix.BPF_TCP_FIN_WAIT1 | 1<<unix.BPF_TCP_CLOSING | 1<<unix.BPF_TCP_LAST_ACK
+	// Connected are all in which a socket has a peer and is not Finished.
+	Connected = Established | Sending | 1<<unix.BPF_TCP_CLOSE_WAIT | 1<<unix.BPF_TCP_FIN_WAIT2
+	// Finished are those of one that expects no more packets.
+	Finished State = 1<<unix.BPF_TCP_TIME_WAIT | 1<<unix.BPF_TCP_CLOSE
 )
 
 // A Socket is a TCP socket. Its IPv4 addresses are never mapped into IPv6.

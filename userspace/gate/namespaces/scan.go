@@ -1,7 +1,6 @@
-package gate
+package namespaces
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,70 +8,47 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/linux/netns"
 )
 
-const (
-	scanInterval = time.Second
-	// orphanTimeout is how long a connection that the function has closed may
-	// keep alive a namespace that the function has left.
-	orphanTimeout = 30 * time.Second
-)
+// orphanTimeout is how long a relayed connection that the function has closed may
+// keep alive a namespace that the function has left.
+const orphanTimeout = 30 * time.Second
 
 // Function is a function of the roster, and where a scan found it.
 type Function struct {
 	functions.Function
 	// Namespaces are those of the function that the agent holds, by inode.
-	Namespaces []Namespace
+	Namespaces []Report
 
 	// processes has one process for the inode of each namespace, held or not.
 	processes map[uint64]int
 }
 
-// Namespace is a network namespace in which a function has a process.
-type Namespace struct {
-	Inode uint64 `json:"inode"`
+// Report describes a network namespace in which a function has a process.
+type Report struct {
+	Inode uint64
 	// Interfaces are those with the TC program, such as "eth0 (tcx)".
-	Interfaces []string `json:"interfaces"`
-	Error      string   `json:"error,omitempty"`
-}
-
-// Follow scans until ctx ends, prepares the new namespaces that it finds, and
-// reports each result.
-func (s *Steerer) Follow(ctx context.Context, report func([]Function)) {
-	for {
-		start := time.Now()
-		report(s.scanAndPrepare())
-		// A large node is scanned less often: no call depends on it.
-		pause := min(max(scanInterval, 100*time.Since(start)), 5*scanInterval)
-		if s.namespaces.owned.Load() {
-			s.closeOrphans(s.namespaces.tidy(start))
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-	}
+	Interfaces []string
+	Error      string
 }
 
 // Scan finds the namespaces that functions run in now, and changes nothing. A
 // namespace that is too new to be prepared is left out. It is guarded all the
 // same, because its first SYN waits until it is prepared.
-func (s *Steerer) Scan() []Function {
-	found := locate(s.Roster.Functions(), s.Datapath.OwnCgroup())
-	s.namespaces.describe(found)
+func (m *Set) Scan(all []functions.Function) []Function {
+	found := locate(all, m.Datapath.OwnCgroup())
+	m.describe(found)
 	return found
 }
 
-func (s *Steerer) scanAndPrepare() []Function {
-	found := locate(s.Roster.Functions(), s.Datapath.OwnCgroup())
-	s.namespaces.visit(found)
-	s.namespaces.describe(found)
+// ScanAndPrepare is Scan, but prepares the namespaces that are new.
+func (m *Set) ScanAndPrepare(all []functions.Function) []Function {
+	found := locate(all, m.Datapath.OwnCgroup())
+	m.visit(found)
+	m.describe(found)
 	return found
 }
 
@@ -89,7 +65,7 @@ func locate(all []functions.Function, agentCgroup uint64) []Function {
 			case err != nil:
 				f.Problems = append(f.Problems, err.Error())
 			case member.ID == agentCgroup && (member.Top || len(pids) > 1):
-				f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s is the agent's own, which is never steered", member.Path))
+				f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s is the agent's own, which is never guarded", member.Path))
 			case slices.Contains(pids, 0):
 				f.Problems = append(f.Problems, fmt.Sprintf("the processes of cgroup %s are not visible; "+
 					"the agent must run in the host's PID namespace", member.Path))
@@ -104,8 +80,8 @@ func locate(all []functions.Function, agentCgroup uint64) []Function {
 	return found
 }
 
-// processesOf returns one process for the inode of each of the functions' namespaces.
-func processesOf(found []Function) map[uint64]int {
+// Processes returns one process for the inode of each of the functions' namespaces.
+func Processes(found []Function) map[uint64]int {
 	processes := map[uint64]int{}
 	for _, f := range found {
 		maps.Copy(processes, f.processes)
@@ -115,7 +91,7 @@ func processesOf(found []Function) map[uint64]int {
 
 // describe adds to each function what is attached in its namespaces, and what
 // has failed there.
-func (m *namespaces) describe(found []Function) {
+func (m *Set) describe(found []Function) {
 	reports, failures := m.report()
 	for i := range found {
 		f := &found[i]
@@ -135,8 +111,8 @@ func (m *namespaces) describe(found []Function) {
 }
 
 // visit notes that the functions' namespaces are in use, and prepares the new ones.
-func (m *namespaces) visit(found []Function) {
-	process := processesOf(found)
+func (m *Set) visit(found []Function) {
+	process := Processes(found)
 	m.mu.Lock()
 	for _, n := range m.all {
 		if _, ok := process[n.inode]; ok {
@@ -158,7 +134,7 @@ func (m *namespaces) visit(found []Function) {
 			inode := ns.Inode()
 			n, err := m.adopt(ns)
 			if err != nil {
-				m.Logger.Warn("cannot steer in a network namespace", "namespace", inode, "error", err)
+				m.Logger.Warn("cannot guard a network namespace", "namespace", inode, "error", err)
 				return
 			}
 			m.mu.Lock()
@@ -167,17 +143,17 @@ func (m *namespaces) visit(found []Function) {
 			if failed { // otherwise an interface that no function uses could fail it
 				m.setFailure(n, "", n.hooks.Repair())
 			}
-			m.release(n)
+			m.Release(n)
 		})
 	}
 	preparing.Wait()
 }
 
 // report describes the namespaces by inode, and their failures by function.
-func (m *namespaces) report() (map[uint64]Namespace, map[string]error) {
-	reports, failures := map[uint64]Namespace{}, map[string]error{}
+func (m *Set) report() (map[uint64]Report, map[string]error) {
+	reports, failures := map[uint64]Report{}, map[string]error{}
 	for _, n := range m.list() {
-		report := Namespace{Interfaces: []string{}}
+		report := Report{Interfaces: []string{}}
 		var err error
 		if hooks := n.prepared(); hooks != nil {
 			report.Interfaces, err = append(report.Interfaces, hooks.Interfaces()...), hooks.Err()
@@ -197,9 +173,12 @@ func (m *namespaces) report() (map[uint64]Namespace, map[string]error) {
 	return reports, failures
 }
 
-// tidy lets go of the namespaces that the scan begun then did not find in use,
+// Tidy lets go of the namespaces that the scan begun then did not find in use,
 // and returns those that only connections have kept for a long time.
-func (m *namespaces) tidy(scanned time.Time) (deserted []*namespace) {
+func (m *Set) Tidy(scanned time.Time) (deserted []*Namespace) {
+	if !m.owned.Load() {
+		return nil
+	}
 	var retiring sync.WaitGroup
 	for _, n := range m.list() {
 		unwanted := func() bool {
@@ -216,36 +195,10 @@ func (m *namespaces) tidy(scanned time.Time) (deserted []*namespace) {
 		m.mu.Unlock()
 		if retire {
 			retiring.Go(func() { m.retire(n, unwanted) })
-		} else if hooks := n.prepared(); hooks != nil && hooks.Err() != nil {
+		} else if hooks := n.prepared(); hooks != nil && hooks.Damaged() {
 			m.scheduleRepair(n)
 		}
 	}
 	retiring.Wait()
 	return deserted
-}
-
-// closeOrphans ends the connections that outlived their container, and whose
-// server never closes its side.
-func (s *Steerer) closeOrphans(deserted []*namespace) {
-	if len(deserted) == 0 {
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for r := range s.relays {
-		if !slices.Contains(deserted, r.namespace) {
-			continue
-		}
-		raw, err := r.client.SyscallConn()
-		if err != nil {
-			continue
-		}
-		_ = control(raw, func(fd int) error {
-			info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
-			if err == nil && info.State != unix.BPF_TCP_ESTABLISHED {
-				go r.client.Close() // Close waits for this callback
-			}
-			return err
-		})
-	}
 }

@@ -1,10 +1,8 @@
-package gate
+package namespaces
 
 import (
 	"errors"
 	"log/slog"
-	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,7 +15,6 @@ import (
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/linux/netns"
-	"egress-guard/userspace/linux/sockets"
 )
 
 func check(t *testing.T, err error) {
@@ -58,71 +55,27 @@ func TestScanSeesANewProcessAndPreparesNothing(t *testing.T) {
 	}, policy.NewSet(p))
 	check(t, err)
 	defer roster.Close()
-	s := &Steerer{Options: Options{Roster: roster, Datapath: &loader.Datapath{}}}
-	s.namespaces = &namespaces{Options: &s.Options, all: map[uint64]*namespace{}}
+	s := &Set{Options: Options{Datapath: &loader.Datapath{}}, all: map[uint64]*Namespace{}}
 
-	if found := s.Scan(); len(processesOf(found)) != 0 {
+	if found := s.Scan(roster.Functions()); len(Processes(found)) != 0 {
 		t.Errorf("before the process starts: got %+v, want no namespace", found)
 	}
 	check(t, os.WriteFile(procs, []byte(strconv.Itoa(os.Getpid())+"\n"), 0o600))
-	if found := s.Scan(); len(processesOf(found)) != 1 || len(found[0].Problems) > 0 {
+	if found := s.Scan(roster.Functions()); len(Processes(found)) != 1 || len(found[0].Problems) > 0 {
 		t.Errorf("got %+v, want one namespace and no problem", found)
 	}
-	if held := s.namespaces.list(); len(held) > 0 {
+	if held := s.list(); len(held) > 0 {
 		t.Errorf("the agent now holds %d namespaces", len(held))
 	}
 }
 
 func TestAFailedNamespaceIsItsFunctionsProblem(t *testing.T) {
 	found, inode := locateThisProcess(t, functions.Member{ID: 1})
-	failed := &namespace{inode: inode, failure: &failure{err: errors.New("no nftables")}}
-	(&namespaces{all: map[uint64]*namespace{1: failed}}).describe(found)
+	failed := &Namespace{inode: inode, failure: &failure{err: errors.New("no nftables")}}
+	(&Set{all: map[uint64]*Namespace{1: failed}}).describe(found)
 
 	want := []string{"network namespace " + strconv.FormatUint(inode, 10) + ": no nftables"}
 	if got := found[0].Problems; !slices.Equal(got, want) {
 		t.Errorf("got problems %q, want %q", got, want)
-	}
-}
-
-// connectToSelf returns the client's side of a new connection over loopback.
-func connectToSelf(t *testing.T) sockets.Socket {
-	t.Helper()
-	listener, err := net.Listen("tcp4", "127.0.0.1:0")
-	check(t, err)
-	t.Cleanup(func() { listener.Close() })
-	conn, err := net.Dial("tcp4", listener.Addr().String())
-	check(t, err)
-	t.Cleanup(func() { conn.Close() })
-
-	all, err := sockets.TCP(sockets.Established)
-	check(t, err)
-	server := netip.MustParseAddrPort(listener.Addr().String())
-	i := slices.IndexFunc(all, func(s sockets.Socket) bool { return s.Remote == server })
-	if i < 0 {
-		t.Fatalf("no socket is connected to %s", server)
-	}
-	return all[i]
-}
-
-func TestCountingUnguardedConnectionsTakesNoNamespaceLock(t *testing.T) {
-	socket := connectToSelf(t)
-	onlyThisPort := &policy.Policy{Only: policy.Destinations{Ports: []uint16{socket.Remote.Port()}}}
-	found, inode := locateThisProcess(t, functions.Member{ID: socket.Cgroup, Policy: onlyThisPort})
-	busy := &namespace{inode: inode}
-	s := &Steerer{
-		Options:    Options{Datapath: &loader.Datapath{}},
-		namespaces: &namespaces{all: map[uint64]*namespace{1: busy}},
-	}
-	busy.mu.Lock() // a count that needs this lock never returns
-	defer busy.mu.Unlock()
-
-	counts, err := s.Unguarded(found)
-	if err != nil || counts["a"] != 1 {
-		t.Errorf("got %v (%v), want one connection of a", counts, err)
-	}
-	s.relays = map[*relay]struct{}{{socket: socket.Cookie}: {}}
-	counts, err = s.Unguarded(found)
-	if err != nil || counts["a"] != 0 {
-		t.Errorf("once it is relayed: got %v (%v), want none", counts, err)
 	}
 }

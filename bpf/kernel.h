@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// The few fields of the kernel's own structures that no helper offers. The
+// loader finds their places in the running kernel's BTF.
+
+#pragma once
+
+#include <stdbool.h>
+
+#include <linux/bpf.h>
+
+#include <bpf/bpf_helpers.h>
+
+#include <bpf/bpf_core_read.h>
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+struct net {
+	__u64 net_cookie;
+};
+
+typedef struct {
+	struct net *net;
+} possible_net_t;
+
+struct net_device {
+	possible_net_t nd_net;
+};
+
+struct sk_buff {
+	struct net_device *dev;
+};
+
+struct tcp_options_received {
+	__u32 ts_recent;
+	__u16 sack_ok : 3, snd_wscale : 4, rcv_wscale : 4;
+};
+
+struct sock {
+	__u8 sk_kern_sock : 1;
+};
+
+struct inet_sock {
+	struct sock sk;
+};
+
+struct inet_connection_sock {
+	struct inet_sock icsk_inet;
+	__u32 icsk_user_timeout;
+};
+
+struct tcp_sock {
+	struct inet_connection_sock inet_conn;
+	__u32 snd_una, snd_nxt, write_seq, rcv_nxt, snd_wnd, rcv_wnd, mss_cache;
+	struct tcp_options_received rx_opt;
+	bool is_mptcp;
+};
+
+#pragma clang attribute pop
+
+// These programs have bpf_get_netns_cookie only from Linux 6.15 on.
+static __always_inline __u64 netns_of(struct __sk_buff *skb)
+{
+	return BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net, net_cookie);
+}
+
+static __always_inline bool is_mptcp(struct tcp_sock *tp)
+{
+	return bpf_core_field_exists(tp->is_mptcp) && BPF_CORE_READ_BITFIELD(tp, is_mptcp);
+}

@@ -1,0 +1,182 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// Carries the packets of a connection that the agent has taken over.
+//
+//	function ◀──▶ client socket   (agent)   upstream socket ◀──▶ server
+//
+// The agent's two sockets send and receive on lo, untracked. Their packets are
+// given the real tuple here, and put where the real end's would have been.
+
+#pragma once
+
+#include <linux/if_packet.h>
+#include <linux/pkt_cls.h>
+
+#include "kernel.h"
+#include "maps.h"
+#include "packet.h"
+
+// A packet that has been given the real tuple carries one of these as its tc_index.
+// Nothing else tells it from one of the real end's.
+#define TO_FUNCTION 0xe9f1
+#define TO_SERVER 0xe9f2
+
+// The mark bit that hides a packet on lo from connection tracking.
+volatile const __u32 untracked_mark;
+
+// Gives a packet another tuple. A failure leaves it unfit to be sent.
+static __always_inline bool rewrite(struct __sk_buff *skb, const struct packet *p, const struct tuple *to)
+{
+	const struct tuple *from = &p->tuple;
+	__u32 check = p->transport + offsetof(struct tcp_header, check);
+	union {
+		__be16 each[2];
+		__be32 both;
+	} old_ports = {{bpf_htons(from->sport), bpf_htons(from->dport)}}, ports = {{bpf_htons(to->sport), bpf_htons(to->dport)}};
+	__s64 diff = bpf_csum_diff((__be32 *)from, 2 * sizeof(struct address), (__be32 *)to, 2 * sizeof(struct address), 0);
+	long failed;
+
+	if (is_ipv4(skb)) {
+		__be32 addresses[2] = {to->src.words[3], to->dst.words[3]};
+
+		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct iphdr, saddr), addresses, sizeof(addresses), 0) ||
+			 bpf_l3_csum_replace(skb, p->network + offsetof(struct iphdr, check), 0, diff, 0);
+	} else {
+		// No header checksum makes up for the addresses in a sum that the card has made.
+		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address),
+					     BPF_F_RECOMPUTE_CSUM);
+	}
+	return !failed && !bpf_l4_csum_replace(skb, check, 0, diff, BPF_F_PSEUDO_HDR) &&
+	       !bpf_l4_csum_replace(skb, check, old_ports.both, ports.both, sizeof(ports)) &&
+	       !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
+}
+
+// Sends a packet to an interface with the given link header. The kernel takes
+// that off again if the interface has none.
+static __always_inline int deliver(struct __sk_buff *skb, const struct packet *p, struct ethhdr *link, __u32 ifindex, __u64 flags)
+{
+	link->h_proto = skb->protocol;
+	if ((!p->network && bpf_skb_change_head(skb, ETH_HLEN, 0)) || bpf_skb_store_bytes(skb, 0, link, ETH_HLEN, 0))
+		return TC_ACT_SHOT; // out of memory: TCP sends it again
+	return bpf_redirect(ifindex, flags);
+}
+
+static __always_inline struct ethhdr link_back(const struct ethhdr *link)
+{
+	struct ethhdr back = {};
+
+	__builtin_memcpy(back.h_dest, link->h_source, ETH_ALEN);
+	__builtin_memcpy(back.h_source, link->h_dest, ETH_ALEN);
+	return back;
+}
+
+// Gives a packet the tuple and the way that its sender's packets must take.
+static __always_inline int turn(struct __sk_buff *skb, const struct packet *p, const struct relay *relay, enum sender sender)
+{
+	bool local = relay->ifindex == LOOPBACK_IFINDEX;
+	struct ethhdr link = {}; // lo's address is all zeroes
+	__u32 ifindex = LOOPBACK_IFINDEX;
+	struct tuple to;
+
+	skb->mark = untracked_mark;
+	if (sender == SENDER_FUNCTION || sender == SENDER_SERVER) {
+		to = reversed(sender == SENDER_FUNCTION ? &relay->client : &relay->upstream);
+	} else if (sender == SENDER_CLIENT) {
+		// From outside it is tracked, so that a stateful firewall sees both sides of
+		// what the function says, and NAT is undone. On lo it stays untracked.
+		to = reversed(local ? &relay->dialled : &relay->wire);
+		link = link_back(&relay->link);
+		skb->tc_index = TO_FUNCTION;
+	} else {
+		to = relay->wire;
+		link = relay->link;
+		skb->tc_index = TO_SERVER;
+		skb->priority = relay->priority;
+	}
+	if (!rewrite(skb, p, &to))
+		return TC_ACT_SHOT;
+
+	if (sender == SENDER_CLIENT || sender == SENDER_UPSTREAM) {
+		if (local)
+			return TC_ACT_UNSPEC; // its route already ends here
+		ifindex = relay->ifindex;
+		skb->mark = sender == SENDER_UPSTREAM ? relay->mark : 0;
+	}
+	return deliver(skb, p, &link, ifindex, sender == SENDER_UPSTREAM ? 0 : BPF_F_INGRESS);
+}
+
+// Finds the relay of a packet whose socket does not tell.
+static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 link_header, struct packet *p, enum sender *sender)
+{
+	const struct globals *g = shared();
+	struct end_key key = {};
+	const struct end *end;
+	struct relay *relay;
+
+	if (!g || !g->relays || !parse_tcp(skb, link_header, p))
+		return NULL;
+	key.netns = netns_of(skb);
+	key.tuple = p->tuple;
+	end = bpf_map_lookup_elem(&ends, &key);
+	if (!end || !(relay = bpf_map_lookup_elem(&relays, &end->socket)))
+		return NULL;
+	if (p->flags & TCP_SYN)
+		relay->ended = true;
+	*sender = end->sender;
+	return relay->ended ? NULL : relay;
+}
+
+// The upstream socket has no route or neighbour of its own, so it follows the function's.
+static __always_inline void follow_next_hop(struct __sk_buff *skb, const struct packet *p, struct relay *relay)
+{
+	struct ethhdr link;
+
+	if (relay->ifindex == LOOPBACK_IFINDEX || skb->ifindex == LOOPBACK_IFINDEX)
+		return;
+	relay->ifindex = skb->ifindex;
+	if (p->network && !bpf_skb_load_bytes(skb, 0, &link, sizeof(link)))
+		relay->link = link;
+}
+
+// Turns a packet of the function's into a reset for each end.
+static __always_inline int reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct packet *p)
+{
+	__u32 check = p->transport + offsetof(struct tcp_header, check);
+	__be16 old_size = bpf_htons(skb->len - p->transport), size = bpf_htons(p->payload - p->transport);
+	__be32 swapped[2] = {bpf_htonl(p->ack), bpf_htonl(p->seq)};
+	__u8 flags = TCP_RST | TCP_ACK;
+	struct ethhdr link = {};
+	struct tuple to = p->tuple;
+	long failed;
+
+	if (p->flags & TCP_RST)
+		return TC_ACT_UNSPEC;
+	if (is_ipv4(skb)) {
+		__be16 old_total = bpf_htons(skb->len - p->network), total = bpf_htons(p->payload - p->network);
+
+		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct iphdr, tot_len), &total, sizeof(total), 0) ||
+			 bpf_l3_csum_replace(skb, p->network + offsetof(struct iphdr, check), old_total, total, sizeof(total));
+	} else {
+		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, payload_len), &size, sizeof(size), 0);
+	}
+	// The checksum holds only the pseudo-header so far, and the device adds the rest.
+	if (failed || bpf_skb_change_tail(skb, p->payload, 0) ||
+	    bpf_l4_csum_replace(skb, check, old_size, size, BPF_F_PSEUDO_HDR | sizeof(size)) ||
+	    bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, flags), &flags, sizeof(flags), 0))
+		return TC_ACT_SHOT;
+	skb->tc_index = TO_SERVER;
+	bpf_clone_redirect(skb, skb->ifindex, 0);
+
+	skb->tc_index = TO_FUNCTION;
+	skb->mark = 0;
+	if (skb->ifindex == LOOPBACK_IFINDEX) {
+		skb->mark = untracked_mark;
+		read_dialled(skb, sk, &to);
+	}
+	to = reversed(&to);
+	if ((p->network && bpf_skb_load_bytes(skb, 0, &link, sizeof(link))) || !rewrite(skb, p, &to) ||
+	    bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, seq), swapped, sizeof(swapped), 0))
+		return TC_ACT_SHOT;
+	link = link_back(&link);
+	return deliver(skb, p, &link, skb->ifindex, BPF_F_INGRESS);
+}

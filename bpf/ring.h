@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// Writes the records that the agent reads.
+
+#pragma once
+
+#include "kernel.h"
+#include "maps.h"
+#include "packet.h"
+
+// Records that are in no hurry wake the agent once there are this many bytes.
+#define RING_WAKE (128 << 10)
+// Past this, each function has only its share of the rest.
+#define RING_CROWDED (RING_SIZE / 2)
+#define RING_SHARE (128 << 10)
+
+// A function's connection, as one of its packets finds it.
+struct connection {
+	struct bpf_sock *sk;
+	struct tcp_sock *tp;
+	struct flow *flow;
+	struct slot *slot;
+};
+
+// Keeps a function that fills the ring from filling it for the others too.
+static __always_inline bool has_share(__u64 function, __u32 length)
+{
+	struct usage *usage = bpf_map_lookup_elem(&usages, &function);
+
+	if (!usage)
+		return true;
+	if (bpf_ringbuf_query(&records, BPF_RB_CONS_POS) >= usage->queued_until) {
+		usage->queued_until = bpf_ringbuf_query(&records, BPF_RB_PROD_POS);
+		usage->queued = 0;
+	}
+	usage->queued += length + sizeof(struct record);
+	return usage->queued <= RING_SHARE;
+}
+
+// The ring would wake only a reader that has caught up, and records that are in
+// no hurry keep it from that. So the reader says when it is asleep. It looks at
+// the ring once more after that, and sees each record from its reservation on.
+static __always_inline void submit(struct record *record, bool urgent)
+{
+	struct globals *g = shared();
+	bool wake = urgent && g && __sync_lock_test_and_set(&g->asleep, 0);
+
+	bpf_ringbuf_submit(record, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+// Sends a record that has no frame.
+static __always_inline void notify(enum record_kind kind, __u64 socket, __u64 cgroup, __u32 slot)
+{
+	bool crowded = bpf_ringbuf_query(&records, BPF_RB_AVAIL_DATA) > RING_CROWDED;
+	struct record *record = crowded ? NULL : bpf_ringbuf_reserve(&records, sizeof(*record), 0);
+
+	if (!record)
+		return; // the sweep finds a slot that is not freed
+	*record = (struct record){.kind = kind, .socket = socket, .cgroup = cgroup, .slot = slot};
+	submit(record, kind == RECORD_LIMIT);
+}
+
+// Returns a record with the frame's first `length` bytes, if they fit in `size`.
+// The verifier needs that to be a constant.
+static __always_inline struct record *reserve(struct __sk_buff *skb, __u32 length, const __u32 size)
+{
+	struct record *record = bpf_ringbuf_reserve(&records, size, 0);
+	__u64 last = length - 1;
+
+	if (!record)
+		return NULL;
+	// Linux 6.1 learns from "last + 1" that the length is not 0, but not from a test.
+	barrier_var(last);
+	if (last >= size - sizeof(*record) || bpf_skb_load_bytes(skb, 0, record + 1, last + 1)) {
+		bpf_ringbuf_discard(record, BPF_RB_NO_WAKEUP);
+		return NULL;
+	}
+	return record;
+}
+
+static __always_inline struct record *copy_frame(struct __sk_buff *skb, __u32 length)
+{
+	__u32 size = sizeof(struct record) + length;
+
+	if (size <= 512)
+		return reserve(skb, length, 512);
+	if (size <= 2048)
+		return reserve(skb, length, 2048);
+	if (size <= 18 << 10)
+		return reserve(skb, length, 18 << 10);
+	return reserve(skb, length, 65 << 10);
+}
+
+// Sends the first `length` bytes of a packet to the agent, with all that it needs
+// to send the packet on or to take the connection over.
+static __always_inline bool report(struct __sk_buff *skb, const struct connection *c, const struct packet *p,
+				   enum record_kind kind, __u32 length, bool urgent)
+{
+	__u64 used = bpf_ringbuf_query(&records, BPF_RB_AVAIL_DATA);
+	struct tcp_sock *tp = c->tp;
+	struct record *record;
+
+	if (used > RING_CROWDED && c->slot && !has_share(c->slot->function, length))
+		return false;
+	record = copy_frame(skb, length);
+	if (!record)
+		return false;
+
+	record->socket = bpf_get_socket_cookie(skb);
+	record->cgroup = bpf_skb_cgroup_id(skb);
+	record->netns = c->flow->netns;
+	record->slot = c->flow->slot;
+	record->kind = kind;
+	record->copied = length;
+	record->length = skb->len;
+	record->ifindex = skb->ifindex;
+	record->mark = skb->mark;
+	record->priority = skb->priority;
+	record->link_header = p->network;
+	record->gso_size = skb->gso_segs > 1 ? skb->gso_size : 0;
+	read_dialled(skb, c->sk, &record->dialled);
+	record->tcp = (struct tcp_state){
+		.snd_una = tp->snd_una,
+		.rcv_nxt = tp->rcv_nxt,
+		.snd_wnd = tp->snd_wnd,
+		.rcv_wnd = tp->rcv_wnd,
+		.ts_recent = tp->rx_opt.ts_recent,
+		.user_timeout = tp->inet_conn.icsk_user_timeout,
+		.mss = tp->mss_cache,
+		.snd_wscale = BPF_CORE_READ_BITFIELD(tp, rx_opt.snd_wscale),
+		.rcv_wscale = BPF_CORE_READ_BITFIELD(tp, rx_opt.rcv_wscale),
+		.sack = BPF_CORE_READ_BITFIELD(tp, rx_opt.sack_ok),
+		.state = c->sk->state,
+	};
+	submit(record, urgent || used > RING_WAKE);
+	return true;
+}

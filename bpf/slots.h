@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// Gives connections their slots, and ends their use of them.
+
+#pragma once
+
+#include "maps.h"
+#include "ring.h"
+
+// Slots are found by trying places at random, so an eighth stays empty.
+#define USABLE_SLOTS (SLOTS / 8 * 7)
+#define SLOT_TRIES 64
+
+// The most connections that one function may have.
+volatile const __u32 max_connections;
+
+static __always_inline bool agent_alive(void)
+{
+	__u32 only = 0;
+	struct bpf_sock *sk = bpf_map_lookup_elem(&beacon, &only);
+
+	if (!sk)
+		return false;
+	bpf_sk_release(sk);
+	return true;
+}
+
+static __always_inline struct slot *slot_of(const struct flow *flow)
+{
+	struct slot *slot = flow && flow->state == FLOW_SLOTTED ? bpf_map_lookup_elem(&slots, &flow->slot) : NULL;
+
+	// The agent frees a closed socket's slot if it can no longer look into its namespace.
+	return slot && slot->socket == flow->socket ? slot : NULL;
+}
+
+// A function may take three quarters of the slots that the others leave.
+static __always_inline bool has_room(__u64 function)
+{
+	const struct usage *usage = bpf_map_lookup_elem(&usages, &function);
+	const struct globals *g = shared();
+	__s64 open = usage ? usage->open : 0;
+
+	return g && open < max_connections && open < 3 * (USABLE_SLOTS - (__s64)g->open);
+}
+
+static __always_inline void count(__u64 function, __s64 change)
+{
+	struct usage *usage = bpf_map_lookup_elem(&usages, &function), none = {};
+	struct globals *g = shared();
+
+	if (!usage && change > 0) {
+		bpf_map_update_elem(&usages, &function, &none, BPF_NOEXIST);
+		usage = bpf_map_lookup_elem(&usages, &function);
+	}
+	if (usage)
+		__sync_fetch_and_add(&usage->open, change);
+	if (g)
+		__sync_fetch_and_add(&g->open, change);
+}
+
+static __always_inline void uncount(struct slot *slot)
+{
+	if (__sync_lock_test_and_set(&slot->counted, 0))
+		count(slot->function, -1);
+}
+
+// Returns the index of a slot that is now the socket's, or -1. As a global
+// function it is verified once, and not for each way that leads to it.
+__noinline int claim_slot(__u64 socket, __u64 function)
+{
+	for (int i = 0; i < SLOT_TRIES; i++) {
+		__u32 index = bpf_get_prandom_u32() % SLOTS;
+		struct slot *slot = bpf_map_lookup_elem(&slots, &index);
+
+		if (slot && !slot->socket && !__sync_val_compare_and_swap(&slot->socket, 0, socket)) {
+			slot->function = function;
+			slot->orphaned = false;
+			slot->counted = true;
+			count(function, 1);
+			return index;
+		}
+	}
+	return -1;
+}
+
+// Begins to hold what the function sends, from its first unacknowledged byte.
+static __always_inline bool begin_holding(struct __sk_buff *skb, struct connection *c, __u64 function, enum origin origin)
+{
+	if (!c->slot) {
+		int claimed = claim_slot(bpf_get_socket_cookie(skb), function);
+		__u32 index = claimed;
+
+		if (claimed < 0 || !(c->slot = bpf_map_lookup_elem(&slots, &index)))
+			return false;
+		c->flow->socket = c->slot->socket;
+		c->flow->slot = index;
+		c->slot->netns = c->flow->netns;
+		// The kernel's own sockets, such as those of Multipath TCP, never meet on_release.
+		c->slot->watched = BPF_CORE_READ_BITFIELD(c->tp, inet_conn.icsk_inet.sk.sk_kern_sock);
+	}
+	c->slot->next = c->tp->snd_una;
+	c->slot->passed = c->slot->wanted = c->tp->rcv_nxt;
+	c->slot->wishes = WISH_COPIES | (origin == ORIGIN_HANDSHAKE ? WISH_PROMPT | WISH_GREETING : 0);
+	c->slot->origin = origin;
+	c->slot->mode = MODE_HOLD;
+	// The exchange also orders the writes above, for a packet that arrives meanwhile.
+	__sync_lock_test_and_set(&c->flow->state, FLOW_SLOTTED);
+	return true;
+}
+
+// Ends a socket's use of its slot. Only the agent frees it, after the records
+// that are ahead in the ring, so that it never writes to another connection's.
+static __always_inline void end_slot(struct flow *flow, struct slot *slot)
+{
+	enum flow_state final = FLOW_CLOSED;
+
+	if (slot->mode == MODE_RELAYED)
+		final = FLOW_RELAYED;
+	if (slot->mode == MODE_DOOMED)
+		final = FLOW_DOOMED;
+	if (__sync_val_compare_and_swap(&flow->state, FLOW_SLOTTED, final) != FLOW_SLOTTED)
+		return;
+	uncount(slot);
+	notify(RECORD_CLOSED, slot->socket, 0, flow->slot);
+}
+
+// A closed socket goes on sending what was written to it, requests included.
+static __always_inline bool has_unread_bytes(const struct slot *slot, __u32 write_seq)
+{
+	return slot->mode == MODE_HOLD && after(write_seq, slot->next);
+}

@@ -1,0 +1,311 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// The cgroup programs that decide which connections are guarded. They alone know
+// the policies, and whether an agent runs.
+
+#pragma once
+
+#include <linux/errno.h>
+
+#include "classify.h"
+#include "slots.h"
+
+#define SOCK_STREAM 1
+#define QUIC_PORT 443
+
+// The verdicts of cgroup programs.
+#define REFUSE 0
+#define ALLOW 1
+
+// Linux has bpf_set_retval from 5.18 on. Without it a refusal is EPERM.
+volatile const bool has_set_retval;
+// Off while an agent drains whose connections look unguarded, but are not.
+bool adopting;
+
+static __always_inline int refuse_with(int errno)
+{
+	if (has_set_retval)
+		bpf_set_retval(-errno);
+	return REFUSE;
+}
+
+// Only here can a refusal reach the caller before it has sent anything.
+static __always_inline int on_connect(struct bpf_sock_addr *ctx, struct address dst)
+{
+	struct standing s = {};
+	bool attended;
+
+	if (ctx->type != SOCK_STREAM || !classify(NULL, false, &s))
+		return ALLOW;
+	attended = agent_alive() && guardable(bpf_get_netns_cookie(ctx), dst);
+	if (attended ? has_room(s.selection->function) : !(s.selection->flags & SELECTION_DENY))
+		return ALLOW;
+	if (!guarded(s.selection, dst, bpf_ntohs(ctx->user_port)))
+		return ALLOW;
+
+	if (attended)
+		notify(RECORD_LIMIT, 0, bpf_get_current_cgroup_id(), 0);
+	else
+		tally(s.selection->function, TALLY_DENIED);
+	return refuse_with(ECONNREFUSED);
+}
+
+SEC("cgroup/connect4")
+int on_connect4(struct bpf_sock_addr *ctx)
+{
+	return on_connect(ctx, mapped(ctx->user_ip4));
+}
+
+SEC("cgroup/connect6")
+int on_connect6(struct bpf_sock_addr *ctx)
+{
+	return on_connect(ctx, ADDRESS(ctx->user_ip6));
+}
+
+// Settles a function's SYN whose connection cannot be guarded.
+static __always_inline int let_go(const struct selection *selection, enum tally_kind why)
+{
+	bool deny = selection->flags & SELECTION_DENY;
+
+	tally(selection->function, deny ? TALLY_DENIED : why);
+	return deny ? REFUSE : ALLOW;
+}
+
+// Each SYN is judged anew, so a retransmission goes direct if the agent has
+// died meanwhile, or has found that the cgroup is no function's.
+static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
+{
+	struct standing s = {};
+	struct packet p = {};
+	struct tuple dialled;
+	bool alive, unclassified;
+	__u64 netns;
+
+	if (c->slot) // the socket has been disconnected, and is used again
+		end_slot(c->flow, c->slot);
+	c->slot = NULL;
+	if (c->flow)
+		c->flow->state = FLOW_UNGUARDED;
+	if (!classify(skb, true, &s))
+		return ALLOW;
+
+	read_dialled(skb, c->sk, &dialled);
+	alive = agent_alive();
+	unclassified = s.unclassified && alive;
+	if (!unclassified && (!guarded(s.selection, dialled.dst, dialled.dport) || to_sibling(skb, &s, &dialled)))
+		return ALLOW;
+	if (!alive)
+		return let_go(s.selection, TALLY_DIRECT);
+
+	// IPsec and extension headers hide the segments. A link-local address means nothing on lo.
+	netns = netns_of(skb);
+	if (!parse_tcp(skb, 0, &p) || link_local(p.tuple.dst) || !guardable(netns, p.tuple.dst))
+		return let_go(s.selection, TALLY_UNGUARDABLE);
+	if (p.end != p.seq)
+		return REFUSE; // Fast Open: TCP sends a SYN with no data at once
+
+	c->flow = bpf_sk_storage_get(&sockets, c->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	if (!c->flow)
+		return REFUSE; // it would pass uncounted
+	c->flow->netns = netns;
+	c->flow->state = FLOW_NEW;
+	if (!unclassified && is_covered(skb, netns) && !is_mptcp(c->tp))
+		return ALLOW;
+
+	// The agent sends it on once it is ready, and with no offer of Multipath TCP.
+	if (!report(skb, c, &p, unclassified ? RECORD_UNCLASSIFIED : RECORD_SYN, skb->len, true))
+		tally(s.selection->function, TALLY_RING_FULL);
+	return REFUSE;
+}
+
+// Gives a new connection its slot, at the last packet of its handshake. So a
+// host that does not answer takes up none.
+static __always_inline int on_established(struct __sk_buff *skb, struct connection *c)
+{
+	struct standing s = {};
+
+	if (!classify(skb, true, &s)) {
+		c->flow->state = FLOW_UNGUARDED; // its policy has gone since
+		return ALLOW;
+	}
+	if (!has_room(s.selection->function)) { // a burst has outrun on_connect
+		notify(RECORD_LIMIT, 0, bpf_skb_cgroup_id(skb), 0);
+		c->flow->state = FLOW_DOOMED;
+		return ALLOW;
+	}
+	// After a refusal the next packet tries again.
+	return begin_holding(skb, c, s.selection->function, ORIGIN_HANDSHAKE) ? ALLOW : REFUSE;
+}
+
+// With no agent to read them, bytes past `next` end the holding.
+static __always_inline void on_unattended(struct __sk_buff *skb, struct slot *slot)
+{
+	struct standing s = {};
+	struct packet p = {};
+
+	if (!parse_tcp(skb, 0, &p) || !goes_past(&p, slot->next))
+		return;
+	if (slot->wishes & WISH_MIDWAY || !classify(skb, true, &s) || !(s.selection->flags & SELECTION_DENY)) {
+		slot->mode = MODE_LOST;
+		return;
+	}
+	tally(s.selection->function, TALLY_DENIED);
+	slot->mode = MODE_DOOMED;
+}
+
+#define WORD(a, b, c, d) bpf_htonl((a) << 24 | (b) << 16 | (c) << 8 | (d))
+
+static __always_inline bool starts_like_request(struct __sk_buff *skb, const struct packet *p)
+{
+	__be32 w;
+
+	if (bpf_skb_load_bytes(skb, p->payload, &w, sizeof(w)))
+		return false;
+	return w == WORD('G', 'E', 'T', ' ') || w == WORD('P', 'O', 'S', 'T') || w == WORD('P', 'U', 'T', ' ') ||
+	       w == WORD('H', 'E', 'A', 'D') || w == WORD('D', 'E', 'L', 'E') || w == WORD('P', 'A', 'T', 'C') ||
+	       w == WORD('O', 'P', 'T', 'I');
+}
+
+static __always_inline bool was_accepted(struct __sk_buff *skb, const struct tuple *own)
+{
+	struct bpf_sock *listener = listener_at(skb, &own->src, own->sport);
+
+	if (!listener)
+		return false;
+	bpf_sk_release(listener);
+	return true;
+}
+
+// Takes up a connection that is older than its policy or the agent, at what looks
+// like its next request. All unguarded TCP comes here, so the cheap tests are first.
+static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
+{
+	struct standing s = {};
+	struct packet p = {};
+	struct tuple dialled;
+	__u64 netns;
+	bool alive;
+
+	if (c->tp->snd_una != c->tp->snd_nxt || !parse_tcp(skb, 0, &p) || !starts_like_request(skb, &p))
+		return ALLOW;
+	if (!adopting || !classify(skb, true, &s))
+		return ALLOW;
+	alive = agent_alive();
+	if (alive ? s.unclassified : !(s.selection->flags & SELECTION_DENY))
+		return ALLOW;
+	read_dialled(skb, c->sk, &dialled);
+	if (!guarded(s.selection, dialled.dst, dialled.dport) || link_local(p.tuple.dst) || is_mptcp(c->tp))
+		return ALLOW;
+	if (was_accepted(skb, &dialled) || to_sibling(skb, &s, &dialled))
+		return ALLOW;
+	netns = netns_of(skb);
+	if (alive && !guardable(netns, p.tuple.dst))
+		return ALLOW;
+
+	c->flow = bpf_sk_storage_get(&sockets, c->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	if (!c->flow)
+		return ALLOW;
+	c->flow->netns = netns;
+	if (!alive) {
+		tally(s.selection->function, TALLY_DENIED);
+		if (c->slot)
+			c->slot->mode = MODE_DOOMED;
+		else
+			c->flow->state = FLOW_DOOMED;
+	} else if (!is_covered(skb, netns)) {
+		report(skb, c, &p, RECORD_UNCOVERED, p.payload, true);
+		return REFUSE; // TCP takes it as not sent, and tries again when the agent is ready
+	} else if (c->slot || has_room(s.selection->function)) {
+		begin_holding(skb, c, s.selection->function, ORIGIN_ADOPTION);
+	}
+	return ALLOW;
+}
+
+// QUIC cannot be read, so it fails at once, and clients fall back to TCP.
+static __always_inline int on_datagram(struct __sk_buff *skb)
+{
+	struct standing s = {};
+	struct packet p = {};
+	__be16 ports[2];
+
+	if (!parse_ip(skb, 0, &p) || p.protocol != IPPROTO_UDP || bpf_skb_load_bytes(skb, p.transport, ports, sizeof(ports)))
+		return ALLOW;
+	if (ports[1] != bpf_htons(QUIC_PORT) || !classify(skb, true, &s) || !guarded(s.selection, p.tuple.dst, QUIC_PORT))
+		return ALLOW;
+	if (!(s.selection->flags & SELECTION_DENY) && !agent_alive())
+		return ALLOW;
+	tally(s.selection->function, TALLY_QUIC_REFUSED);
+	return REFUSE;
+}
+
+SEC("cgroup_skb/egress")
+int on_egress(struct __sk_buff *skb)
+{
+	struct connection c = {.sk = skb->sk};
+
+	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)))
+		return ALLOW;
+	if (c.sk->protocol == IPPROTO_UDP)
+		return on_datagram(skb);
+	if (c.sk->type != SOCK_STREAM || c.sk->state == BPF_TCP_LISTEN || !(c.tp = bpf_skc_to_tcp_sock(c.sk)))
+		return ALLOW;
+
+	c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0);
+	c.slot = slot_of(c.flow);
+	if (c.sk->state == BPF_TCP_SYN_SENT)
+		return on_syn(skb, &c);
+	if (c.flow && c.flow->state == FLOW_NEW && on_established(skb, &c) == REFUSE)
+		return REFUSE;
+
+	if (c.slot && c.slot->mode == MODE_HOLD) {
+		if (!after(c.tp->snd_una, c.slot->next)) {
+			if (!agent_alive())
+				on_unattended(skb, c.slot);
+			return ALLOW;
+		}
+		c.slot->mode = MODE_LOST; // bytes have left by an interface that had no TC program
+	}
+	if (c.slot ? c.slot->mode == MODE_LOST : !c.flow || c.flow->state == FLOW_UNGUARDED)
+		return adopt(skb, &c);
+	return ALLOW;
+}
+
+SEC("cgroup/sock_release")
+int on_release(struct bpf_sock *sk)
+{
+	struct flow *flow = bpf_sk_storage_get(&sockets, sk, NULL, 0);
+	struct slot *slot = slot_of(flow);
+
+	if (!slot)
+		return ALLOW;
+	// A socket that was reset after a request was held may never send it again, but
+	// the agent still reads that request before it frees the slot.
+	if (sk->state == BPF_TCP_CLOSE || !has_unread_bytes(slot, BPF_CORE_READ((struct tcp_sock *)sk, write_seq)))
+		end_slot(flow, slot);
+	else
+		slot->orphaned = slot->watched = true; // most likely on_ingress ends it
+	return ALLOW;
+}
+
+// Run by the agent for each slot that the sweep has found dead.
+SEC("syscall")
+int uncount_slot(const __u32 *ctx)
+{
+	__u32 index = *ctx;
+	struct slot *slot = bpf_map_lookup_elem(&slots, &index);
+
+	if (slot)
+		uncount(slot);
+	return 0;
+}
+
+// The answer of find_own_cgroup.
+__u64 own_cgroup;
+
+// Run once by the agent, which in a cgroup namespace cannot find this by path.
+SEC("syscall")
+int find_own_cgroup(void *ctx)
+{
+	own_cgroup = bpf_get_current_cgroup_id();
+	return 0;
+}

@@ -1,0 +1,62 @@
+package loader
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Earlier releases ended every connection in the agent. An upgrade from one finds
+// these, which that agent needs until it has drained.
+const (
+	legacyPin          = "flows"
+	legacyFilterHandle = 0xe6
+	legacyRulePriority = 1
+	// LegacyRouteTable is where their rule for the mark points.
+	LegacyRouteTable = 9464
+)
+
+func (s State) hasLegacy() bool {
+	_, err := os.Stat(filepath.Join(s.pins(), legacyPin))
+	return err == nil
+}
+
+// ForgetLegacy begins to adopt connections. Call it once no earlier agent runs:
+// the connections that such an agent relays look unguarded, and would be charged twice.
+func (d *Datapath) ForgetLegacy() error {
+	return errors.Join(ignore(os.Remove(filepath.Join(d.state.pins(), legacyPin)), fs.ErrNotExist), d.objects.Adopting.Set(true))
+}
+
+// RemoveLegacy removes what an earlier release has left in the namespace.
+func (h *Hooks) RemoveLegacy() error { return inside(h.ns, removeLegacy) }
+
+func removeLegacy() error {
+	var errs []error
+	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
+		// A kernel that cannot list rules or routes of a family has none of ours.
+		rules, _ := netlink.RuleListFiltered(family, &netlink.Rule{Table: LegacyRouteTable}, netlink.RT_FILTER_TABLE)
+		for _, rule := range rules {
+			if rule.Priority == legacyRulePriority && rule.IifName == "lo" {
+				errs = append(errs, ignore(netlink.RuleDel(&rule), unix.ENOENT))
+			}
+		}
+		if len(rules) == 0 {
+			continue
+		}
+		routes, _ := netlink.RouteListFiltered(family, &netlink.Route{Table: LegacyRouteTable}, netlink.RT_FILTER_TABLE)
+		for _, route := range routes {
+			if route.Type == unix.RTN_LOCAL && route.LinkIndex == LoopbackIndex {
+				errs = append(errs, ignore(netlink.RouteDel(&route), unix.ESRCH, unix.ENOENT))
+			}
+		}
+	}
+	devices, err := listInterfaces()
+	for _, device := range devices {
+		errs = append(errs, removeFilter(device, netlink.HANDLE_MIN_EGRESS, legacyFilterHandle))
+	}
+	return errors.Join(append(errs, err)...)
+}

@@ -1,0 +1,206 @@
+package gate
+
+import (
+	"bytes"
+	"net"
+	"strconv"
+	"time"
+
+	"egress-guard/loader"
+	"egress-guard/policy"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/gate/direct"
+	"egress-guard/userspace/linux/inject"
+	"egress-guard/userspace/wire/packet"
+)
+
+// gatherTime is how long the rest of a head may take. A segment that TCP was able
+// to send follows within microseconds.
+const gatherTime = 5 * time.Millisecond
+
+// connection is a state machine, and its [direct.Host]. All of it belongs to the gate's lock.
+type connection struct {
+	direct.Conn
+	gate    *Gate
+	slot    loader.Slot
+	caller  *decide.Caller
+	sockets *inject.Sockets
+	latest  loader.Record // its segment is not valid any more
+
+	kept       bool // it is, or was, among the busy ones
+	forgotten  bool
+	takingOver bool
+	gathering  *time.Timer
+
+	reserved int
+	lender   *decide.Caller // of what is reserved
+}
+
+// load makes a connection of what its slot says.
+func (g *Gate) load(index uint32, view direct.View) *connection {
+	if g.spare == nil {
+		g.spare = &connection{gate: g}
+	}
+	c := g.spare
+	c.slot = g.Datapath.Slot(index)
+	switch origin, at := c.slot.Origin(), c.slot.Load(); origin {
+	case loader.FromNotes:
+		c.Conn = direct.Load(at.Next, at.Notes, view)
+	case loader.FromHandshake:
+		c.Conn = direct.Start(at.Next, at.Wanted)
+	default: // if the notes are torn, Next is as good a guess as any
+		c.Conn = direct.Adopt(at.Next, at.Wanted)
+	}
+	return c
+}
+
+// stale reports whether the kernel has given the connection up, or adopted it
+// anew, since its position was saved.
+func (c *connection) stale() bool {
+	mode := c.slot.Mode()
+	return c.forgotten || mode != loader.Holding && mode != loader.Relayed || c.slot.Origin() != loader.FromNotes
+}
+
+// commit tells the kernel what the last event has changed, and starts what the
+// connection waits for.
+func (g *Gate) commit(c *connection) {
+	needs := c.Needs()
+	c.slot.Save(loader.Position{Next: c.Next, Wanted: needs.Wanted, Notes: c.Notes()}, loader.Wishes{
+		Copies: needs.Copies, Brief: needs.Brief, Prompt: needs.Prompt, Acks: needs.Acks, Greeting: needs.Greeting, Midway: needs.Midway,
+	})
+
+	switch c.Phase {
+	case direct.Free:
+		g.end(c, loader.Free)
+	case direct.Lost:
+		g.end(c, loader.Lost)
+	case direct.Doomed:
+		g.end(c, loader.Doomed)
+	default:
+		if !c.Busy() {
+			g.forget(c)
+			return
+		}
+		g.keep(c)
+	}
+}
+
+func (g *Gate) keep(c *connection) {
+	if !c.kept {
+		c.kept, g.busy[c.latest.Slot], g.spare = true, c, nil
+	}
+	if c.Phase != direct.Gathering && c.gathering != nil {
+		c.gathering.Stop()
+		c.gathering = nil
+	}
+	switch {
+	case c.Phase == direct.Gathering && c.gathering == nil:
+		c.gathering = time.AfterFunc(gatherTime, func() { g.giveUp(c) })
+	case c.Phase == direct.Frozen && !c.takingOver:
+		c.takingOver = true
+		takeover, latest := c.Takeover(), c.latest
+		g.errands.Go(func() { g.takeOver(c, takeover, &latest) })
+	}
+}
+
+// giveUp ends the wait for the rest of a head, unless that is in the ring by now.
+func (g *Gate) giveUp(c *connection) {
+	_ = g.read() // the ring's reader meets the same error
+	g.report(c, func() {
+		if c.gathering = nil; g.reads {
+			c.GiveUp(c)
+		}
+	})
+}
+
+// report runs an event that does not come from the ring.
+func (g *Gate) report(c *connection, event func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if c.forgotten || c.stale() || c.slot.Mode() != loader.Holding {
+		return
+	}
+	event()
+	g.commit(c)
+	g.batch.Flush()
+}
+
+func (g *Gate) end(c *connection, mode loader.Mode) {
+	c.slot.EndHolding(mode)
+	g.forget(c)
+}
+
+// forget leaves a connection to its slot.
+func (g *Gate) forget(c *connection) {
+	if c.reserved > 0 {
+		c.lender.Release(c.reserved)
+		c.reserved = 0
+	}
+	if c.kept && !c.forgotten {
+		c.forgotten = true
+		delete(g.busy, c.latest.Slot)
+		if c.gathering != nil {
+			c.gathering.Stop()
+		}
+	}
+}
+
+// Decide implements [direct.Host].
+func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
+	g, scheme, host := c.gate, "http", call.Host
+	if call.TLS {
+		port := strconv.Itoa(int(c.latest.Dialled().Dst.Port()))
+		scheme, host = "https", []byte(net.JoinHostPort(c.serverName(string(host)), port))
+	} else if len(host) == 0 {
+		host = []byte(c.latest.Dialled().Dst.String())
+	}
+	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
+	if !c.caller.MayWait(call.Trace) {
+		return c.caller.Decide(g.url, call.Trace), true
+	}
+
+	caller, url, id := c.caller, bytes.Clone(g.url), call.Trace
+	g.errands.Go(func() {
+		decision := caller.Decide(url, id)
+		g.report(c, func() { c.Decided(c, decision) })
+	})
+	return decide.Decision{}, false
+}
+
+// serverName stands the server's address in for a name that the function has not given.
+func (c *connection) serverName(name string) string {
+	if name == "" {
+		return c.latest.Dialled().Dst.Addr().String()
+	}
+	return name
+}
+
+// Inspects implements [direct.Host].
+func (c *connection) Inspects(name string) bool { return c.caller.Inspects(c.serverName(name)) }
+
+// Count implements [direct.Host].
+func (c *connection) Count(p decide.Protocol) { c.caller.CountConnection(p) }
+
+// Release implements [direct.Host].
+func (c *connection) Release(s packet.Segment) { c.gate.batch.Transmit(c.sockets, &s) }
+
+// Keep implements [direct.Host].
+func (c *connection) Keep(bytes int) bool {
+	if c.reserved == 0 {
+		c.lender = c.caller
+	}
+	if more := bytes - c.reserved; more > 0 && !c.lender.Reserve(more) {
+		c.lender.CountLimit(limitBuffered)
+		return false
+	} else if more < 0 {
+		c.lender.Release(-more)
+	}
+	c.reserved = bytes
+	return true
+}
+
+// Freeze implements [direct.Host].
+func (c *connection) Freeze(seq uint32) bool { return c.slot.Freeze(seq) }
+
+// Thaw implements [direct.Host].
+func (c *connection) Thaw() { c.slot.Thaw() }

@@ -1,0 +1,138 @@
+package direct
+
+import (
+	"errors"
+
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/hello"
+	"egress-guard/userspace/wire/http1"
+)
+
+// read moves Next over the held bytes until it has to wait, and releases them.
+func (c *Conn) read(h Host) {
+	began := c.Next
+	data := c.held.from(c.Next)
+	for len(data) > 0 && c.Phase == Following {
+		n := c.step(h, data)
+		c.Next += uint32(n)
+		data = data[n:]
+	}
+	if c.Next == began {
+		return
+	}
+	// The kernel can pass the rest of a body or a chunk by itself.
+	if run := min(c.body.Opaque(), maxRun); len(data) == 0 {
+		c.body.Skip(run)
+		c.Next += uint32(run)
+	}
+	c.held.release(h, c.Next)
+}
+
+// step returns how many bytes at the start of data may pass. If none, it has
+// changed the phase.
+func (c *Conn) step(h Host, data []byte) int {
+	switch {
+	case !c.body.Done():
+		body := c.body
+		n, err := body.Scan(data)
+		if err != nil {
+			c.stumble()
+			return 0
+		}
+		c.body = body
+		return n
+	case c.decision != nil: // the call that was decided comes first, whatever has happened since
+	case c.responses.endless():
+		c.leave(h, Free) // the server takes no more requests here
+		return 0
+	case c.responses.mustWait():
+		c.stumble()
+		return 0
+	}
+	if c.flags&(established|adopted) == 0 && hello.Starts(data) {
+		c.onHello(h, data)
+		return 0
+	}
+	return c.onHead(h, data)
+}
+
+func (c *Conn) onHead(h Host, data []byte) int {
+	var (
+		parser http1.RequestParser
+		req    http1.Request
+	)
+	switch err := parser.Parse(data, &req); {
+	case err == nil && c.isOrdinary(&req):
+		return c.onRequest(h, &req)
+	case errors.Is(err, http1.ErrIncomplete) && parser.Blank() && c.flags&established != 0:
+		return len(data) // empty lines between requests belong to none
+	case errors.Is(err, http1.ErrIncomplete), c.flags&established == 0 && hello.MayStart(data):
+		c.Phase = Gathering
+	case errors.Is(err, http1.ErrNotHTTP) && c.flags&(established|adopted) == 0:
+		c.leave(h, Free)
+	case errors.Is(err, http1.ErrNotHTTP):
+		c.leave(h, Lost)
+	default:
+		c.stumble()
+	}
+	return 0
+}
+
+// isOrdinary reports whether the connection can stay direct after a request. What
+// follows an accepted CONNECT or h2c is read by the proxy.
+func (c *Conn) isOrdinary(req *http1.Request) bool {
+	return !req.Simple && req.Asked() != http1.AskedConnect && (!req.H2C || c.flags&adopted != 0)
+}
+
+func (c *Conn) onRequest(h Host, req *http1.Request) int {
+	if c.flags&established == 0 {
+		c.flags |= established
+		h.Count(decide.HTTP1)
+	}
+	if !c.allowed(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace}) {
+		return 0
+	}
+	if c.withheld != nil { // the server has greeted in HTTP/2, and the function does not speak it
+		c.withheld = nil
+		h.Thaw()
+	}
+	c.body = req.Body
+	c.responses.expect(req.Asked(), c.view.Received)
+	return req.Len
+}
+
+// onHello charges a TLS connection that is not inspected, and sets it free.
+func (c *Conn) onHello(h Host, data []byte) {
+	offer, err := hello.Parse(data)
+	switch {
+	case errors.Is(err, hello.ErrIncomplete):
+		c.Phase = Gathering
+	case err == nil && c.decision == nil && h.Inspects(offer.ServerName):
+		c.stumble()
+	case c.allowed(h, Call{TLS: true, Host: []byte(offer.ServerName)}):
+		h.Count(decide.TLS)
+		c.Phase = Free
+	}
+}
+
+// allowed has the call at Next decided, unless it has been. If it may not pass
+// yet, or at all, the phase says so.
+func (c *Conn) allowed(h Host, call Call) bool {
+	if c.decision == nil {
+		d, ok := h.Decide(call)
+		switch {
+		case !ok:
+			c.Phase = Deciding
+			return false
+		case d.Forward():
+			return true
+		}
+		c.decision = new(d)
+	}
+	if !c.decision.Forward() {
+		c.beginSettling()
+		return false
+	}
+	c.decision = nil
+	return true
+}

@@ -1,0 +1,79 @@
+package direct
+
+import (
+	"egress-guard/userspace/proxy"
+	"egress-guard/userspace/wire/packet"
+)
+
+// maxWithheld bounds the server's segments that are kept for the proxy. The server
+// sends the others again.
+const maxWithheld = 32
+
+// stumble deals with bytes that cannot simply be released. They are the proxy's
+// to read, unless it is only a guess that the connection speaks HTTP at all.
+func (c *Conn) stumble() {
+	if c.flags&adopted != 0 {
+		c.Phase = Lost
+	} else {
+		c.beginSettling()
+	}
+}
+
+func (c *Conn) beginSettling() {
+	c.Phase = Settling
+	last := &c.held.segments[len(c.held.segments)-1]
+	c.header = last.Before(last.Seq).Clone()
+	c.clock, _ = last.Timestamp()
+}
+
+// settle freezes the connection at a moment when nothing is in flight that the
+// proxy's sockets could not repeat: the server has all that was released, and the
+// function has all that was let through, with no gap.
+func (c *Conn) settle(h Host) {
+	switch r := &c.responses; {
+	case c.view.ServerDone:
+		c.Phase = Doomed // no reply can follow a FIN
+	case c.view.Acked != c.Next, r.trust != blind && r.heard != c.view.Received:
+	case h.Freeze(c.view.Received):
+		c.Phase = Frozen
+	}
+}
+
+// Takeover is where a frozen connection stands.
+type Takeover struct {
+	// Function and Server are the first bytes of each that the other has not had.
+	Function, Server uint32
+	// Header is that of a held segment, and Clock the function's latest timestamp.
+	Header packet.Segment
+	Clock  uint32
+	Resume proxy.Resume
+}
+
+// Takeover describes a connection that is Frozen.
+func (c *Conn) Takeover() Takeover {
+	r := &c.responses
+	resume := proxy.Resume{
+		Established: c.flags&established != 0,
+		Greeted:     c.flags&greeted != 0,
+		Opaque:      c.flags&opaque != 0,
+		Unsure:      r.trust != sure && c.flags&established != 0,
+		Body:        c.body,
+		Refusal:     c.decision,
+	}
+	if r.trust == sure {
+		resume.Response = r.scanner
+		for n := range r.open {
+			resume.Open = append(resume.Open, r.asked(n))
+		}
+	}
+	return Takeover{Function: c.Next, Server: c.view.Received, Header: c.header, Clock: c.clock, Resume: resume}
+}
+
+// Backlog returns the segments of each end that have come since the last call, and
+// that belong to the proxy's sockets. Those of the function that are not handed on
+// stay unacknowledged, like the server's, and so come again.
+func (c *Conn) Backlog() (function, server []packet.Segment) {
+	function, server = c.held.segments, c.withheld
+	c.held, c.withheld = backlog{}, nil
+	return function, server
+}

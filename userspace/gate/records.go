@@ -1,0 +1,92 @@
+package gate
+
+import (
+	"egress-guard/loader"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/gate/direct"
+	"egress-guard/userspace/linux/inject"
+)
+
+// handle takes each record of the ring, under the lock.
+func (g *Gate) handle(r *loader.Record) {
+	switch r.Kind {
+	case loader.SYN, loader.Unclassified, loader.Uncovered:
+		g.admit(r)
+	case loader.Limit:
+		if id, _ := g.Roster.Lookup(r.Cgroup); id.Caller != nil {
+			id.Caller.CountLimit(limitConnections)
+		}
+	case loader.Closed:
+		g.free(r.Slot, r.Socket)
+	default:
+		id, known := g.Roster.Lookup(r.Cgroup)
+		sockets := g.namespaces.Sockets(r.Netns)
+		if !known || sockets == nil || len(g.detours) > 0 && g.detours[placeOf(r)] != nil {
+			g.divert(r)
+		} else {
+			g.dispatch(r, id.Caller, sockets)
+		}
+	}
+	// Only between records: the kernel must know of a release before it is sent.
+	if g.batch.Full() {
+		g.batch.Flush()
+	}
+}
+
+// dispatch gives a segment to its connection. caller is nil if that is no function's.
+func (g *Gate) dispatch(r *loader.Record, caller *decide.Caller, sockets *inject.Sockets) {
+	slot := g.Datapath.Slot(r.Slot)
+	if slot.Socket() != r.Socket {
+		return // the connection has ended since
+	}
+	c := g.busy[r.Slot]
+	if c != nil && c.stale() {
+		g.forget(c)
+		c = nil
+	}
+
+	// A segment may have been held just before its connection left that mode.
+	switch mode := slot.Mode(); {
+	case mode == loader.Holding:
+	case r.Kind == loader.Held && (mode == loader.Free || mode == loader.Lost || mode == loader.Relayed && c != nil):
+		g.batch.Transmit(sockets, &r.Segment)
+		return
+	case r.Kind == loader.Withheld && mode == loader.Relayed && c != nil && r.Segment.Intact():
+		g.toUpstream(sockets, r.Segment)
+		return
+	default:
+		return
+	}
+
+	view := direct.View{Acked: r.TCP.Acked, Received: r.TCP.Received, ServerDone: r.TCP.ServerDone}
+	if c == nil {
+		c = g.load(r.Slot, view)
+	}
+	if c.caller = caller; caller == nil {
+		c.caller = g.nobody
+	}
+	c.sockets, c.latest = sockets, *r
+	switch r.Kind {
+	case loader.Held:
+		c.Sent(c, r.Segment, view)
+	case loader.Ack:
+		c.Acked(c, r.Segment, view)
+	case loader.Copy:
+		c.Heard(c, r.Segment, view)
+	default:
+		c.Withheld(c, r.Segment, view)
+	}
+	g.commit(c)
+}
+
+// free frees a slot whose socket has ended.
+func (g *Gate) free(index uint32, socket uint64) {
+	slot := g.Datapath.Slot(index)
+	if slot.Socket() != socket {
+		return
+	}
+	if c := g.busy[index]; c != nil {
+		g.forget(c)
+	}
+	slot.Release()
+}

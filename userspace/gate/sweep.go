@@ -1,0 +1,92 @@
+package gate
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"time"
+
+	"egress-guard/userspace/linux/sockets"
+)
+
+const sweepInterval = 2 * time.Second
+
+// sweepSlots frees the slots whose sockets have ended without a record: while the
+// ring was crowded, by a timeout after their close, or with no close at all. A look
+// can be wrong about a slot that is changing, so it takes two in a row.
+func (g *Gate) sweepSlots(ctx context.Context) {
+	var suspects map[uint32]uint64
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(sweepInterval):
+		}
+		_ = g.read() // records that are in no hurry have woken nobody
+		dead, err := g.deadSlots()
+		for index, socket := range dead {
+			if suspects[index] == socket {
+				err = errors.Join(err, g.freeDead(index, socket))
+			}
+		}
+		if suspects = dead; err != nil {
+			g.warn("", "cannot free the slots of connections that have ended", err)
+		}
+	}
+}
+
+// deadSlots returns the socket of each slot that seems to be of no more use.
+func (g *Gate) deadSlots() (map[uint32]uint64, error) {
+	dead, watched := map[uint32]uint64{}, map[uint64]map[uint32]uint64{}
+	for index, slot := range g.Datapath.UsedSlots() {
+		switch netns := slot.Watched(); {
+		case slot.Ended():
+			dead[index] = slot.Socket()
+		case netns != 0 && watched[netns] == nil:
+			watched[netns] = map[uint32]uint64{index: slot.Socket()}
+		case netns != 0:
+			watched[netns][index] = slot.Socket()
+		}
+	}
+
+	var errs []error
+	for netns, slots := range watched {
+		living, err := g.livingSockets(netns)
+		if errs = append(errs, err); err == nil {
+			maps.DeleteFunc(slots, func(_ uint32, socket uint64) bool { return living[socket] })
+			maps.Copy(dead, slots)
+		}
+	}
+	return dead, errors.Join(errs...)
+}
+
+// livingSockets returns the cookies of a namespace's connected sockets. In one that
+// has been let go nothing is held, so none of its sockets needs a slot.
+func (g *Gate) livingSockets(netns uint64) (map[uint64]bool, error) {
+	n := g.namespaces.Hold(netns)
+	if n == nil {
+		return nil, nil
+	}
+	defer g.namespaces.Release(n)
+	living := map[uint64]bool{}
+	return living, n.Handle().Do(func() error {
+		all, err := sockets.TCP(sockets.Connected)
+		for _, socket := range all {
+			living[socket.Cookie] = true
+		}
+		return err
+	})
+}
+
+func (g *Gate) freeDead(index uint32, socket uint64) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.Datapath.Slot(index).Socket() != socket {
+		return nil
+	}
+	if err := g.Datapath.Uncount(index); err != nil {
+		return err
+	}
+	g.free(index, socket)
+	return nil
+}

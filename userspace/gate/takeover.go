@@ -1,0 +1,218 @@
+package gate
+
+import (
+	"errors"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"egress-guard/loader"
+	"egress-guard/userspace/gate/direct"
+	"egress-guard/userspace/linux/inject"
+	"egress-guard/userspace/linux/netns"
+	"egress-guard/userspace/linux/repair"
+	"egress-guard/userspace/wire/packet"
+)
+
+const (
+	keepAliveProbes = 9
+	timestampsSize  = 12
+	// ipv6MSS fits in the smallest packet that IPv6 lets a path carry.
+	ipv6MSS = 1220
+
+	// Each end ignores a segment with a timestamp older than one that it has seen, and
+	// may have seen a newer one than the agent has. So both clocks jump ahead. The
+	// server's may have been silent for long; the function has just sent.
+	serverClockLead   = 1 << 24
+	functionClockLead = 1 << 12
+)
+
+// takeOver puts the proxy in the middle of a frozen connection.
+func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
+	lease := g.identify(r.Cgroup)
+	if lease == nil {
+		g.abandon(c, loader.Lost) // its policy has gone, and with it the reason
+		return
+	}
+	relay, err := g.openRelay(lease.Function, &t, r)
+	if err != nil {
+		if errors.Is(err, errNoDescriptors) {
+			lease.Caller.CountLimit(limitDescriptors)
+		} else {
+			g.warn(lease.Function, "reset a connection that could not be taken over", err)
+		}
+		lease.Release()
+		g.abandon(c, loader.Doomed)
+		return
+	}
+
+	g.mu.Lock()
+	taken := !c.stale() && c.slot.EndHolding(loader.Relayed)
+	if taken {
+		function, server := c.Backlog()
+		for _, s := range function {
+			g.batch.Transmit(c.sockets, &s) // TC now turns it round
+		}
+		for _, s := range server {
+			g.toUpstream(c.sockets, s)
+		}
+		g.batch.Flush()
+		c.Keep(0)
+	}
+	g.mu.Unlock()
+
+	g.relays.serving.Go(func() {
+		if taken { // otherwise the function has gone, and closing the sockets resets the server
+			g.Serve(relay.client, relay.upstream, relay.Dialled.Dst, lease.Caller, t.Resume)
+		}
+		g.relays.end(relay)
+		lease.Release()
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.forget(c)
+	})
+}
+
+// abandon gives a frozen connection a mode other than Relayed.
+func (g *Gate) abandon(c *connection, mode loader.Mode) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !c.stale() && c.slot.EndHolding(mode) && mode == loader.Lost {
+		function, _ := c.Backlog()
+		for _, s := range function {
+			g.batch.Transmit(c.sockets, &s)
+		}
+		g.batch.Flush()
+	}
+	g.forget(c)
+}
+
+// toUpstream sends a withheld segment of the server's over lo, where TC gives it to
+// the upstream socket.
+func (g *Gate) toUpstream(sockets *inject.Sockets, s packet.Segment) {
+	s.Way = packet.Way{}
+	g.batch.Route(sockets, &s)
+}
+
+// openRelay makes the two sockets, and brings the server's packets to one of them.
+func (g *Gate) openRelay(function string, t *direct.Takeover, r *loader.Record) (_ *relay, err error) {
+	relay, err := g.relays.begin(function, r.Socket, r.Netns)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			g.relays.end(relay)
+		}
+	}()
+	if err := relay.namespace.AllowRelays(); err != nil {
+		return nil, err
+	}
+	relay.Dialled, relay.Way, relay.Link = r.Dialled(), t.Header.Way, t.Header.Link()
+	relay.Wire.Src, relay.Wire.Dst = t.Header.Ends()
+
+	client, upstream := g.describeEnds(t, &r.TCP)
+	// A local end may be bound to an interface. Only a route to its own address names that.
+	clientAddr, upstreamAddr := relay.Dialled.Src.Addr(), relay.Wire.Dst.Addr()
+	if relay.Way.Interface != loader.LoopbackIndex {
+		clientAddr = netip.IPv6Loopback()
+		if t.Header.IsIPv4() {
+			clientAddr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		}
+		upstreamAddr = clientAddr
+	}
+	ns := relay.namespace.Handle()
+	if relay.client, relay.Client, err = madeUpSocket(ns, clientAddr, client); err != nil {
+		return nil, err
+	}
+	if relay.upstream, relay.Upstream, err = madeUpSocket(ns, upstreamAddr, upstream); err != nil {
+		return nil, err
+	}
+	// This leg never leaves the host, where pacing, as in BBR, only costs timers.
+	_ = withDescriptor(relay.client, func(fd int) error { return unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno") })
+	return relay, g.relays.connect(relay)
+}
+
+// describeEnds returns the socket that stands in for the server, and the one that
+// stands in for the function.
+func (g *Gate) describeEnds(t *direct.Takeover, tcp *loader.TCP) (client, upstream repair.End) {
+	seconds := int(g.KeepAlive / time.Second)
+	options := func(more ...repair.Option) []repair.Option {
+		return append(more,
+			repair.Option{Level: unix.SOL_SOCKET, Name: unix.SO_MARK, Value: int(g.Datapath.Mark())},
+			repair.Option{Level: unix.SOL_TCP, Name: unix.TCP_KEEPIDLE, Value: seconds},
+			repair.Option{Level: unix.SOL_TCP, Name: unix.TCP_KEEPINTVL, Value: seconds},
+			repair.Option{Level: unix.SOL_TCP, Name: unix.TCP_KEEPCNT, Value: keepAliveProbes},
+		)
+	}
+	mss := tcp.MSS
+	_, timestamps := t.Header.Timestamp()
+	if timestamps {
+		mss += timestampsSize
+	}
+
+	client = repair.End{
+		SendSeq: t.Server, ReceiveSeq: t.Function, SendWindow: tcp.ReceiveWindow, ReceiveWindow: tcp.SendWindow,
+		SendScale: tcp.ReceiveScale, ReceiveScale: tcp.SendScale, MSS: mss, SACK: tcp.SACK,
+		Timestamps: timestamps, Clock: tcp.ServerClock + serverClockLead, Options: options(),
+	}
+	upstream = repair.End{
+		SendSeq: t.Function, ReceiveSeq: t.Server, SendWindow: tcp.SendWindow, ReceiveWindow: tcp.ReceiveWindow,
+		SendScale: tcp.SendScale, ReceiveScale: tcp.ReceiveScale, MSS: mss, SACK: tcp.SACK,
+		Timestamps: timestamps, Clock: t.Clock + functionClockLead,
+	}
+
+	// No ICMP message reaches a made-up tuple, so the upstream socket cannot learn of a
+	// narrow path. Routers may cut its IPv4 packets up, and its IPv6 packets fit any.
+	timeout := repair.Option{Level: unix.SOL_TCP, Name: unix.TCP_USER_TIMEOUT, Value: int(tcp.UserTimeout)}
+	class := int(t.Header.TrafficClass())
+	if t.Header.IsIPv4() {
+		upstream.Options = options(timeout,
+			repair.Option{Level: unix.SOL_IP, Name: unix.IP_TOS, Value: class},
+			repair.Option{Level: unix.SOL_IP, Name: unix.IP_MTU_DISCOVER, Value: unix.IP_PMTUDISC_DONT})
+		return client, upstream
+	}
+	upstream.Options = options(timeout, repair.Option{Level: unix.SOL_IPV6, Name: unix.IPV6_TCLASS, Value: class})
+	if t.Header.Way.Interface != loader.LoopbackIndex {
+		upstream.MSS = min(mss, ipv6MSS)
+	}
+	return client, upstream
+}
+
+// madeUpPorts are the local ports of made-up tuples. IANA has assigned none of them,
+// and they take none of the ports that functions connect from.
+var madeUpPorts = [...]uint16{4, 6, 8, 10, 12, 14, 15, 16}
+
+// lastMadeUp numbers the made-up tuples.
+var lastMadeUp atomic.Uint32
+
+// madeUpSocket makes an end's socket with a tuple that no other socket has.
+func madeUpSocket(ns *netns.Namespace, addr netip.Addr, end repair.End) (conn *net.TCPConn, tuple loader.Tuple, err error) {
+	// The remote ports are above the local ones, so that no tuple is another's reverse.
+	const firstRemote, remotes, tries = 1024, 1<<16 - 1024, 64
+	for range tries {
+		n := lastMadeUp.Add(1)
+		end.Local = netip.AddrPortFrom(addr, madeUpPorts[n/remotes%uint32(len(madeUpPorts))])
+		end.Remote = netip.AddrPortFrom(addr, uint16(firstRemote+n%remotes))
+		if conn, err = repair.Socket(ns, end); !errors.Is(err, unix.EADDRNOTAVAIL) {
+			break
+		}
+		lastMadeUp.Store(rand.Uint32()) // it has met another agent's, which stand in a row
+	}
+	return conn, loader.Tuple{Src: end.Local, Dst: end.Remote}, err
+}
+
+func withDescriptor(conn *net.TCPConn, use func(fd int) error) (err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if failed := raw.Control(func(fd uintptr) { err = use(int(fd)) }); failed != nil {
+		return failed
+	}
+	return err
+}

@@ -1,0 +1,72 @@
+// Package inject sends TCP segments that were held on their way out, as if they
+// had never been.
+//
+// A frame for an interface goes through a packet socket. That is below the
+// firewall and NAT, which have seen it already, and lets the kernel cut a large
+// segment up as it was going to. A packet for lo needs a route, and a SYN that
+// was held before it had a link header needs a neighbour. Those two go through a
+// raw socket, with a mark that keeps NAT from translating them again.
+//
+// Nothing here reports a packet that is lost: TCP sends it again.
+package inject
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// sendBuffer has room for the segments that wait in an interface's queue.
+const sendBuffer = 16 << 20
+
+// Sockets send into one network namespace. They receive nothing.
+type Sockets struct {
+	frames, ipv4, ipv6 socket
+	mark               uint32
+}
+
+type socket struct {
+	file     *os.File // nil if the kernel has no IPv6
+	raw      syscall.RawConn
+	priority uint32 // as it is set now
+}
+
+// Open opens the sockets in the calling thread's namespace. What is routed gets mark.
+func Open(mark uint32) (*Sockets, error) {
+	s := &Sockets{mark: mark}
+	err := errors.Join(s.frames.open(unix.AF_PACKET, 0), s.ipv4.open(unix.AF_INET, unix.IPPROTO_RAW))
+	if err6 := s.ipv6.open(unix.AF_INET6, unix.IPPROTO_RAW); !errors.Is(err6, unix.EAFNOSUPPORT) {
+		err = errors.Join(err, err6)
+	}
+	if err != nil {
+		s.Close()
+		return nil, fmt.Errorf("open the sockets that send held packets on (the kernel needs af_packet): %w", err)
+	}
+	return s, nil
+}
+
+func (s *socket) open(family, protocol int) error {
+	// A blocking descriptor stays out of the runtime's poller. Each send is told not to wait.
+	fd, err := unix.Socket(family, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return err
+	}
+	s.file = os.NewFile(uintptr(fd), "inject")
+	if s.raw, err = s.file.SyscallConn(); err != nil {
+		return err
+	}
+	if family == unix.AF_PACKET {
+		err = unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1)
+	}
+	return errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, sendBuffer))
+}
+
+// Close may run beside a [Batch] that still has packets for the sockets.
+func (s *Sockets) Close() {
+	for _, file := range []*os.File{s.frames.file, s.ipv4.file, s.ipv6.file} {
+		_ = file.Close() // it may be nil
+	}
+}
