@@ -51,12 +51,18 @@ type Lease struct {
 // Acquire returns nil if the cgroup is no function's, or if ctx ends while it
 // waits for its pod.
 //
-// A cgroup that is too new for the snapshot waits for one reconcile, whatever
-// ctx says. To give up on it would let a function's first call go unguarded.
+// A cgroup that the snapshot does not know as a function's waits for one
+// reconcile, whatever ctx says. To give up on it would let a function's first
+// call go unguarded, or cost it a retransmission.
 func (r *Roster) Acquire(ctx context.Context, cgroup uint64) (*Lease, error) {
 	var err error
-	if r.current.Load().entries[cgroup] == nil {
+	switch e := r.current.Load().entries[cgroup]; {
+	case e == nil:
 		err = r.ask(request{discover: cgroup})
+	case e.kernel.Policy == nil && !e.kernel.Waiting:
+		// The kernel is told before the snapshot is published, so a reconcile
+		// that is under way may have selected the cgroup already.
+		err = r.ask(request{})
 	}
 	e := r.awaitPod(ctx, cgroup)
 	if e == nil || e.kernel.Policy == nil || !e.caller.hold() {

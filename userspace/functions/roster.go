@@ -13,8 +13,9 @@
 //  4. Publish the snapshot, which never changes again.
 //
 // Everyone else reads the published snapshot and takes no lock, so a slow step
-// delays only the cgroups that the snapshot cannot answer for. The price is that
-// readers lag: a cgroup that a reload selects is guarded from the fourth step on.
+// delays only the cgroups that the snapshot has no function for. The price is
+// that readers lag: a call that the kernel holds in the third step waits for the
+// fourth.
 package functions
 
 import (

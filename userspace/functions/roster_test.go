@@ -9,6 +9,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"egress-guard/loader"
 	"egress-guard/policy"
 	"egress-guard/userspace/functions/kube"
 )
@@ -287,4 +288,50 @@ func TestTheLossOfTheRootIsReported(t *testing.T) {
 			t.Error("the loss was not reported")
 		}
 	})
+}
+
+// hastyKernel calls told as soon as a cgroup is set, as if its SYN came at once.
+type hastyKernel struct {
+	Kernel
+
+	told func(id uint64, c loader.Cgroup)
+}
+
+func (k hastyKernel) SetCgroup(id uint64, c loader.Cgroup) error {
+	defer k.told(id, c)
+	return k.Kernel.SetCgroup(id, c)
+}
+
+func TestACallThatIsHeldBeforeItsSnapshotIsPublishedGetsALease(t *testing.T) {
+	n := newNode(t, t.TempDir())
+	a := n.make("/a")
+	// The test is the roster's goroutine, so it sees whether Acquire waits for it.
+	r := &Roster{requests: make(chan request)}
+	s := newStepper(n)
+	defer s.tree.Close()
+	s.reconciler = newReconciler(n.options(), s.tree, &r.current)
+	s.step(policies(t))
+
+	leases := make(chan *Lease)
+	var waiting request
+	s.Kernel = hastyKernel{n, func(id uint64, _ loader.Cgroup) {
+		if id != a {
+			return
+		}
+		go func() {
+			lease, _ := r.Acquire(t.Context(), a)
+			leases <- lease
+		}()
+		select {
+		case waiting = <-r.requests:
+		case lease := <-leases:
+			t.Fatalf("before the snapshot was published, the call got the lease %v", lease)
+		}
+	}}
+	s.step(policies(t, "cgroup: /a"))
+
+	waiting.done <- nil
+	if lease := <-leases; lease == nil || lease.Function != "/a" {
+		t.Errorf("got the lease %+v", lease)
+	}
 }
