@@ -2,6 +2,7 @@ package functions
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -113,10 +114,10 @@ func (r *reconciler) gather(policies *policy.Set, reloaded bool) change {
 
 // tellArrivals is the slow step: it may load and attach a program for each cgroup.
 func (r *reconciler) tellArrivals(diff difference) {
-	// These come first, as a new cgroup may have the path of one that has gone.
+	unwatched := map[string]bool{} // by path
 	for _, e := range diff.removed {
 		if e.top {
-			r.Arrivals.Forget(e.Path)
+			unwatched[e.Path] = true
 		}
 	}
 	for _, u := range diff.updated {
@@ -124,9 +125,14 @@ func (r *reconciler) tellArrivals(diff difference) {
 		switch {
 		case u.after.top && (!u.before.top || u.rebinds()):
 			r.Arrivals.Watch(selection.Function, u.after.Path, selection.Policy.ReceivedTraces)
+			delete(unwatched, u.after.Path) // it may have the path of one that has gone
 		case u.before.top && !u.after.top:
-			r.Arrivals.Forget(u.after.Path)
+			unwatched[u.after.Path] = true
 		}
+	}
+	// These come last, because a function's received traces go with its last cgroup.
+	for _, cgroup := range slices.Sorted(maps.Keys(unwatched)) {
+		r.Arrivals.Forget(cgroup)
 	}
 }
 

@@ -120,3 +120,30 @@ func TestReconcilingEqualsStartingAfresh(t *testing.T) {
 		}
 	})
 }
+
+// A journal records what the arrivals are told.
+type journal []string
+
+func (j *journal) Watch(_, cgroup string, _ bool) { *j = append(*j, "watch "+cgroup) }
+func (j *journal) Forget(cgroup string)           { *j = append(*j, "forget "+cgroup) }
+
+// The arrivals drop a function's received traces with its last cgroup.
+func TestAFunctionThatMovesToAnotherCgroupIsWatchedThroughout(t *testing.T) {
+	s := newStepper(newNode(t, t.TempDir()))
+	defer s.tree.Close()
+	set := policies(t, "key: k; cgroup: /fn/*; traces: received")
+	s.make("/fn/old")
+	s.make("/other")
+	s.step(set)
+	var told journal
+	s.Arrivals = &told
+
+	s.make("/fn/new")
+	s.remove("/fn/old")
+	s.step(set)
+	wantList(t, "after a restart", told, "watch /fn/new", "forget /fn/old")
+
+	told = nil
+	s.step(policies(t, "key: k; cgroup: /other; traces: received"))
+	wantList(t, "after a reload", told, "watch /other", "forget /fn/new")
+}

@@ -41,7 +41,8 @@ type Kernel interface {
 }
 
 // Arrivals observes the requests that reach functions. It is told of each cgroup
-// that a policy selects directly, before that cgroup's calls are judged.
+// that a policy selects directly, before that cgroup's calls are judged. A Watch
+// replaces any earlier one of the same path.
 type Arrivals interface {
 	Watch(function, cgroup string, received bool)
 	Forget(cgroup string)
