@@ -32,8 +32,8 @@ type refusal struct {
 func (p *Pods) Refused(cgroup string, d decide.Decision) {
 	uid, now := locate(cgroup).uid, time.Now()
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.quick.Lock()
+	defer p.quick.Unlock()
 	pod := p.pods[uid]
 	if pod == nil || now.Sub(p.reported[uid]) < podEventInterval {
 		return

@@ -59,14 +59,19 @@ type Pods struct {
 	changed   chan struct{} // see Changed
 	running   sync.WaitGroup
 
+	// mu is held across reads of /proc and of the cgroups, which may be slow.
 	mu       sync.Mutex
+	live     map[string]bool   // the UIDs that the API server has now
+	dirs     map[string]string // by a pod's cgroup, once it has been asked about: the UID
+	stale    map[string]bool   // the cgroups for TakeChanged
+	handlers map[string]string // by RuntimeClass name
+	roots    []string          // the kubepods cgroups
+	waits    map[string]*wait  // by cgroup
+
+	// quick is the only lock that a refused request takes, so nothing slow is done
+	// under it. To change pods, take mu and then quick. Either is enough to read it.
+	quick    sync.Mutex
 	pods     map[string]*pod      // by the UID in the cgroup's name; the values never change
-	live     map[string]bool      // the UIDs that the API server has now
-	dirs     map[string]string    // by a pod's cgroup, once it has been asked about: the UID
-	stale    map[string]bool      // the cgroups for TakeChanged
-	handlers map[string]string    // by RuntimeClass name
-	roots    []string             // the kubepods cgroups
-	waits    map[string]*wait     // by cgroup
 	reported map[string]time.Time // by UID: the last Event
 }
 
@@ -158,7 +163,9 @@ func (p *Pods) update(object *podObject, exists bool) {
 	if reflect.DeepEqual(p.pods[uid], next) {
 		return
 	}
+	p.quick.Lock()
 	p.pods[uid] = next
+	p.quick.Unlock()
 	if len(p.roots) == 0 { // the agent started before the kubelet
 		p.roots = findRoots(p.opts.CgroupRoot)
 		if len(p.roots) > 0 {
@@ -210,6 +217,9 @@ func (p *Pods) tidy() {
 			delete(p.dirs, cgroup)
 		}
 	}
+
+	p.quick.Lock()
+	defer p.quick.Unlock()
 	for uid := range p.pods {
 		if synced && !p.live[uid] && !hasCgroup[uid] {
 			delete(p.pods, uid)

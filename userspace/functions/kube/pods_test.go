@@ -246,6 +246,20 @@ func TestAgentsAreNeverSelected(t *testing.T) {
 	})
 }
 
+func TestARefusalDoesNotWaitForASlowRead(t *testing.T) {
+	inBubble(t, func(n *node) {
+		n.start().putPod("", "", "")
+		n.Pods.mu.Lock() // as Select does while it reads a container's mounts
+		n.Refused(dirA, decide.Decision{})
+		n.Pods.mu.Unlock()
+		synctest.Wait()
+
+		if events := n.server.events; len(events) != 1 {
+			n.t.Errorf("events: %+v", events)
+		}
+	})
+}
+
 func TestEventsAreRateLimited(t *testing.T) {
 	inBubble(t, func(n *node) {
 		n.start().putPod("", "", "")
