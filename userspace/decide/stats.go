@@ -8,32 +8,32 @@ import (
 
 // FunctionStats is what a function has done since a caller was first bound to it.
 type FunctionStats struct {
-	Function    string `json:"function"`
-	Allowed     uint64 `json:"allowed"`
-	Refused     uint64 `json:"refused"`
-	WouldRefuse uint64 `json:"wouldRefuse"`
-	Unmatched   uint64 `json:"unmatched"`
+	Function    string
+	Allowed     uint64
+	Refused     uint64
+	WouldRefuse uint64
+	Unmatched   uint64
 	// MadeUp counts the requests whose trace never reached the function.
-	MadeUp uint64 `json:"madeUp,omitempty"`
+	MadeUp uint64
 	// Connections are counted by protocol, and Limits by the limit that was hit.
-	Connections map[string]uint64 `json:"connections,omitempty"`
-	Limits      map[string]uint64 `json:"limits,omitempty"`
+	Connections map[string]uint64
+	Limits      map[string]uint64
 	// Budgets has the budgets that some request was held against.
-	Budgets []BudgetStats `json:"budgets,omitempty"`
+	Budgets []BudgetStats
 }
 
 // BudgetStats is a function's use of one kind of budget, over all its rules.
 type BudgetStats struct {
-	Budget string `json:"budget"`
+	Budget string
 	// Peak is the most requests that one window has seen, those over budget
 	// included: the lowest limit that would have refused none.
-	Peak int64 `json:"peak"`
+	Peak int64
 	// Latest is the same count for the window of the last request, and Limit
 	// the limit of that request's rule: -1 if unlimited.
-	Latest int64 `json:"latest"`
-	Limit  int64 `json:"limit"`
+	Latest int64
+	Limit  int64
 	// Refusals counts the requests that it refused, or would have.
-	Refusals uint64 `json:"refusals"`
+	Refusals uint64
 }
 
 // Stats returns the statistics of each function, in order of name.

@@ -10,49 +10,49 @@ import (
 
 // A Report describes one trace. Its URLs are plain ASCII, without queries.
 type Report struct {
-	Trace trace.ID `json:"traceId"`
+	Trace trace.ID
 	// Summary names functions and hosts but no paths, so it is fit for a log.
-	Summary string `json:"summary"`
-	Shape   Shape  `json:"shape"`
+	Summary string
+	Shape   Shape
 	// Inferred says that names or the order of calls were used to tell who
 	// answered a call, rather than a function's listening socket.
-	Inferred bool `json:"inferred"`
+	Inferred bool
 
 	// Requests counts those over budget too. Unlisted of them are in no step:
 	// they were made on another node, or too long ago, or to too many hosts.
-	Requests int64 `json:"requests"`
-	Unlisted int64 `json:"unlisted,omitempty"`
+	Requests int64
+	Unlisted int64
 	// Limit is the budget that the last call was held against; -1 if none.
-	Limit int64  `json:"limit"`
-	Steps []Step `json:"steps"`
+	Limit int64
+	Steps []Step
 
-	Stop     *Stop     `json:"stop,omitempty"`
-	LastCall time.Time `json:"lastCall"`
-	ResetsAt time.Time `json:"resetsAt,omitzero"`
+	Stop     *Stop
+	LastCall time.Time
+	ResetsAt time.Time
 }
 
 // A Step is the calls of one function to one URL.
 type Step struct {
-	Function string `json:"function"`
+	Function string
 	// URL ends in "*" if it stands for several.
-	URL string `json:"url"`
+	URL string
 	// Callee is the function of this trace that answers at URL, if any does.
-	Callee     string `json:"callee,omitempty"`
-	Requests   int64  `json:"requests"`
-	OverBudget int64  `json:"overBudget"`
+	Callee     string
+	Requests   int64
+	OverBudget int64
 }
 
 // A Stop is the call at which a trace went over budget.
 type Stop struct {
-	Function string `json:"function"`
-	URL      string `json:"url"`
-	Budget   string `json:"budget"`
-	Limit    int64  `json:"limit"`
+	Function string
+	URL      string
+	Budget   string
+	Limit    int64
 	// Observed says that the call was forwarded all the same.
-	Observed bool      `json:"observed,omitempty"`
-	Time     time.Time `json:"time"`
+	Observed bool
+	Time     time.Time
 	// RetryAt is zero for a lifetime budget.
-	RetryAt time.Time `json:"retryAt,omitzero"`
+	RetryAt time.Time
 }
 
 // Shape is the pattern that most of a trace's calls make.
