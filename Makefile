@@ -21,6 +21,8 @@ VMFLAGS ?=
 export CGO_ENABLED := 0
 export EGRESS_GUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/egress-guard
 export PATH := $(EGRESS_GUARD_CACHE)/bin:$(PATH):/usr/sbin:/sbin
+# Only the benchmarks take another binary from the environment.
+BENCH_BINARY := $(abspath $(or $(EGRESS_GUARD_TEST_BINARY),$(BINARY)))
 export EGRESS_GUARD_TEST_BINARY := $(CURDIR)/$(BINARY)
 
 # Only finished programs run as root, never the go command, so that root owns
@@ -85,12 +87,19 @@ test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
 	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
-bench: bench-proxy bench-limiter bench-inbound bench-control ## Run every benchmark; see docs/performance.md
+bench: bench-proxy bench-apart bench-limiter bench-inbound bench-control ## Run every benchmark; see docs/performance.md
+
+bench-proxy bench-apart bench-inbound bench-control: export EGRESS_GUARD_TEST_BINARY := $(BENCH_BINARY)
 
 .PHONY: bench-proxy
-bench-proxy: build ## Measure the guard beside HAProxy and nginx; takes BENCHFLAGS
+bench-proxy: build ## Measure the guard beside HAProxy and nginx, all on one core; takes BENCHFLAGS
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestBench$$' -args $(BENCHFLAGS)
+
+.PHONY: bench-apart
+bench-apart: build ## Measure the guard on a core of its own, as rules, traces and functions grow
+	$(TOOLS) bench
+	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestBench$$' -args -placement apart -rounds 3 $(BENCHFLAGS)
 
 .PHONY: bench-limiter
 bench-limiter: ## Measure the table of traces, and the shared store

@@ -19,10 +19,13 @@ import (
 )
 
 var (
-	rowsFlag    = flag.String("rows", "all", "comma-separated rows to run")
-	roundsFlag  = flag.Int("rounds", 5, "how often to measure each contender of each row")
-	secondsFlag = flag.Int("seconds", 1, "length of one measurement")
-	cpusFlag    = flag.String("cpus", "", "CPUs of proxy,load,origin (default: the first three; with two, load and origin share)")
+	placementFlag = flag.String("placement", oneCore, "one-core, apart, or the CPUs of proxy,load,origin, such as 0,1,1")
+	rowsFlag      = flag.String("rows", "usual", "comma-separated rows to run, all, or those usual for the placement")
+	roundsFlag    = flag.Int("rounds", 5, "how often to measure each contender of each row")
+	secondsFlag   = flag.Int("seconds", 1, "length of one measurement")
+	idleFlag      = flag.Int("idle", 100_000, "how many connections the memory row opens")
+	baselineFlag  = flag.String("baseline", "", "absolute path of another egress-guard, which joins the rows https and http2")
+	eachFlag      = flag.Bool("each", false, "print each measurement as it is made")
 )
 
 // A row is one kind of work.
@@ -37,31 +40,42 @@ type row struct {
 type trial func()
 
 var rows = []row{
+	// This comes first, because the closed sockets of other rows would disturb it.
+	{"memory", (*bench).memory},
 	{"keepalive", (*bench).keepAlive},
-	{"traces", (*bench).newTraces},
-	{"rules", (*bench).manyRules},
-	{"latency", (*bench).latency},
+	{"16k", (*bench).largeResponses},
 	{"refusals", (*bench).refusals},
+	{"latency", (*bench).latency},
 	{"connections", (*bench).connections},
-	{"body", (*bench).body},
+	{"tls", (*bench).unreadTLS},
 	{"opaque", (*bench).opaque},
+	{"body", (*bench).body},
+	{"unselected", (*bench).unselected},
 	{"https", (*bench).https},
 	{"http2", (*bench).http2},
-	{"unselected", (*bench).unselected},
-	{"memory", (*bench).memory},
+	{"traces", (*bench).newTraces},
+	{"rules", (*bench).manyRules},
 	{"sweep", (*bench).sweep},
 	{"functions", (*bench).functionGrowth},
 	{"table", (*bench).tableGrowth},
 }
 
+// One core shows what a request costs in all. A core of its own shows how the
+// agent's share of that grows.
+const (
+	usualOnOneCore = "memory,keepalive,16k,refusals,latency,connections,tls,opaque,body,unselected,https,http2"
+	usualApart     = "keepalive,traces,rules,sweep,functions,table"
+)
+
 func TestBench(t *testing.T) {
 	if *roundsFlag < 1 || *secondsFlag < 1 {
 		t.Fatal("-rounds and -seconds must be at least 1")
 	}
-	chosen := chooseRows(t)
-	b := newBench(t)
+	placed := chooseCPUs(t, *placementFlag)
+	chosen := chooseRows(t, placed)
+	b := newBench(t, placed)
 	// What was measured before a failure is still worth seeing.
-	defer func() { b.results.print(os.Stdout, b.setting()) }()
+	defer func() { b.results.print(os.Stdout, b.setting(), placed.shared()) }()
 
 	var trials [][]trial
 	for _, row := range chosen {
@@ -72,6 +86,7 @@ func TestBench(t *testing.T) {
 	// slow spell of the machine favours nobody.
 	for round := range *roundsFlag {
 		b.round = round + 1
+		b.progress("begins")
 		for _, row := range trials {
 			for i := range row {
 				row[(round+i)%len(row)]()
@@ -80,15 +95,21 @@ func TestBench(t *testing.T) {
 	}
 }
 
-func chooseRows(t *testing.T) []row {
-	if *rowsFlag == "all" {
+func chooseRows(t *testing.T, placed cpus) []row {
+	names := *rowsFlag
+	switch {
+	case names == "all":
 		return rows
+	case names == "usual" && placed.shared():
+		names = usualOnOneCore
+	case names == "usual":
+		names = usualApart
 	}
 	var known []string
 	for _, row := range rows {
 		known = append(known, row.name)
 	}
-	wanted := strings.Split(*rowsFlag, ",")
+	wanted := strings.Split(names, ",")
 	for _, name := range wanted {
 		if !slices.Contains(known, name) {
 			t.Fatalf("no row %q: choose from %s", name, strings.Join(known, ", "))
@@ -111,5 +132,7 @@ func (b *bench) progress(format string, args ...any) {
 
 func (b *bench) record(work, who string, value float64) {
 	b.results.add(work, who, value)
-	b.progress("%-16s %-12s %s", work, who, number(value))
+	if *eachFlag {
+		b.progress("%-16s %-12s %s", work, who, number(value))
+	}
 }

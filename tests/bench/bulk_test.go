@@ -18,7 +18,7 @@ import (
 )
 
 // These rows download 1 GiB over one connection. The origin uses sendfile and the
-// client discards in the kernel, so that neither holds the proxy back.
+// client discards in the kernel, so that neither hides what the guard costs.
 
 const (
 	bulkSize  = 1 << 30
@@ -32,26 +32,13 @@ func (b *bench) opaque() []trial { return b.download(opaqueService) }
 
 func (b *bench) download(s service) (trials []trial) {
 	b.serveBulk(s)
-	for _, who := range everyone {
+	for _, who := range withoutPeers {
 		client := b.client(who, s)
 		measure := func() int {
 			b.record(s.Name, who, bulkSize/(1<<20)/b.receiveBulk(client, who, s).Seconds())
 			return 1
 		}
-		switch {
-		case who != guard:
-			trials = append(trials, func() { measure() })
-		case s.Opaque:
-			trials = append(trials, func() {
-				steered := func() int {
-					return b.guarded().agent.Metric("egress_guard_connections_total", "function="+s.Name)
-				}
-				want := steered() + measure()
-				rig.Equal(b.t, "opaque connections that the guard relayed", steered(), want)
-			})
-		default:
-			trials = append(trials, func() { b.guarded().charged(b.t, "allowed", measure) })
-		}
+		trials = append(trials, b.trial(who, s, measure))
 	}
 	return trials
 }

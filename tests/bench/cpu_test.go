@@ -20,10 +20,20 @@ import (
 // cpus says where each party runs.
 type cpus struct{ proxy, load, origin int }
 
-func chooseCPUs(t *testing.T) (c cpus) {
-	if *cpusFlag != "" {
-		if _, err := fmt.Sscanf(*cpusFlag, "%d,%d,%d", &c.proxy, &c.load, &c.origin); err != nil {
-			t.Fatalf("-cpus takes three numbers, such as 0,1,1: %v", err)
+// The placements that have a name. Apart takes the first three CPUs; where there
+// are only two, load and origin share one.
+const (
+	oneCore = "one-core"
+	apart   = "apart"
+)
+
+// shared reports whether all parties run on one core.
+func (c cpus) shared() bool { return c.proxy == c.load && c.load == c.origin }
+
+func chooseCPUs(t *testing.T, placement string) (c cpus) {
+	if placement != oneCore && placement != apart {
+		if _, err := fmt.Sscanf(placement, "%d,%d,%d", &c.proxy, &c.load, &c.origin); err != nil {
+			t.Fatalf("-placement takes %s, %s, or three numbers such as 0,1,1: %v", oneCore, apart, err)
 		}
 		return c
 	}
@@ -36,6 +46,9 @@ func chooseCPUs(t *testing.T) (c cpus) {
 		}
 	}
 	last := len(ids) - 1
+	if placement == oneCore {
+		return cpus{ids[last], ids[last], ids[last]}
+	}
 	return cpus{ids[0], ids[min(1, last)], ids[min(2, last)]}
 }
 
@@ -85,9 +98,9 @@ func (b *bench) setting() string {
 		}
 		return "unknown"
 	}
-	return fmt.Sprintf("%s, Linux %s; HAProxy %s, nginx %s. Proxy on CPU %d, load on %d, origin on %d. "+
+	return fmt.Sprintf("%s\n%s, Linux %s; HAProxy %s, nginx %s.\nProxy on CPU %d, load on %d, origin on %d. "+
 		"Medians of %d rounds of %d s; ± is half the range.",
-		find(`model name\s*: (.*)`, "cat", "/proc/cpuinfo"), find(`([\d.]+)`, "uname", "-r"),
+		rig.Binary(b.t), find(`model name\s*: (.*)`, "cat", "/proc/cpuinfo"), find(`([\d.]+)`, "uname", "-r"),
 		find(`version ([\d.]+)`, "haproxy", "-v"), find(`nginx/([\d.]+)`, "nginx", "-v"),
 		b.cpus.proxy, b.cpus.load, b.cpus.origin, *roundsFlag, *secondsFlag)
 }

@@ -50,8 +50,11 @@ func newDriver(t *testing.T, address netip.AddrPort, count int, functions ...*ri
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	rig.Check(t, err)
 	d := &driver{t: t, epoll: epoll, events: make([]unix.EpollEvent, 256), buf: make([]byte, 4096)}
+	ctx := rig.Context(t)
 	for i := range count {
-		fd := detach(t, functions[i%len(functions)].Dial(address.String()))
+		conn, err := functions[i%len(functions)].TryDial(ctx, "tcp", address.String())
+		rig.Check(t, err)
+		fd := detach(t, conn.(*net.TCPConn))
 		d.conns, d.idle = append(d.conns, driverConn{fd: fd}), append(d.idle, i)
 		d.watch(fd, i)
 	}

@@ -18,7 +18,7 @@ import (
 // only one has the option. The client and the server share a CPU, which also
 // runs the eBPF program; the agent has the other.
 func TestInboundCost(t *testing.T) {
-	b := &bench{t: t, cpus: chooseCPUs(t), network: rig.NewNetwork(t), began: time.Now(), results: results{}}
+	b := &bench{t: t, cpus: chooseCPUs(t, apart), network: rig.NewNetwork(t), began: time.Now(), results: results{}}
 	b.cpus.pinSelf(t)
 	script, err := filepath.Abs("testdata/wrk.lua")
 	rig.Check(t, err)
@@ -28,7 +28,7 @@ func TestInboundCost(t *testing.T) {
 	for _, mode := range modes {
 		policies[mode] = rig.Policy(mode, "/fn/"+mode, plenty, "traces: "+mode)
 	}
-	node := b.startGuard(policies)
+	node := b.startGuard(rig.Binary(t), policies)
 	for i, mode := range modes {
 		urls[mode] = node.functions[mode].Serve(8001+i, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})).URL
 	}

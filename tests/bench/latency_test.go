@@ -11,7 +11,7 @@ import (
 func (b *bench) latency() (trials []trial) {
 	var peak float64
 	for _, peer := range everyone[2:] {
-		peak = max(peak, b.wrk("same-trace")(b.unguarded, peer, plainService, 2).rate)
+		peak = max(peak, b.wrk("same-trace")(b.unguarded, peer, plainService, *secondsFlag).rate)
 	}
 	b.record("latency rate", direct, peak/2)
 
@@ -20,17 +20,13 @@ func (b *bench) latency() (trials []trial) {
 		measure := func() int {
 			d := newDriver(b.t, b.address(who, plainService), inFlight, client)
 			defer d.close()
-			d.floodCount(10 * inFlight) // opens the upstream connections
+			d.floodCount(10 * inFlight) // warms up, and opens the peers' upstream connections
 			took := d.pace(peak/2, time.Duration(*secondsFlag)*time.Second)
 			b.record("p50", who, took.microseconds(0.5))
 			b.record("p99", who, took.microseconds(0.99))
 			return len(took)
 		}
-		if who == guard {
-			trials = append(trials, func() { b.guarded().charged(b.t, "allowed", measure) })
-		} else {
-			trials = append(trials, func() { measure() })
-		}
+		trials = append(trials, b.trial(who, plainService, measure))
 	}
 	return trials
 }

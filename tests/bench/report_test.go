@@ -73,62 +73,66 @@ var (
 	fasterPeer = yardstick{"faster peer", func(r results, work string) float64 {
 		return max(r.median(work, haproxy), r.median(work, nginx))
 	}}
-	byHAProxy = yardstick{haproxy, func(r results, work string) float64 { return r.median(work, haproxy) }}
-	firstRow  = yardstick{"first row", func(r results, _ string) float64 { return r.median("keepalive", guard) }}
-	noAgent   = yardstick{"no agent", func(r results, work string) float64 { return r.median(work, direct) }}
+	byBaseline  = yardstick{baseline, func(r results, work string) float64 { return r.median(work, baseline) }}
+	byKeepAlive = yardstick{"keepalive", func(r results, _ string) float64 { return r.median("keepalive", guard) }}
+	byDirect    = yardstick{direct, func(r results, work string) float64 { return r.median(work, direct) }}
 )
 
-// rates are the lines of the first table. Zero stands for no target.
+// rates are the lines of the first table, each with the least ratio that the guard
+// must reach. Zero stands for no target.
 var rates = []struct {
-	work, title string
-	against     yardstick
-	must, aim   float64
+	work, unit string
+	against    yardstick
+	least      float64
 }{
-	{"keepalive", "HTTP/1.1 keep-alive", fasterPeer, 1.15, 1.5},
-	{"traces", "a new trace id each request", firstRow, 0.85, 0.95},
-	{"rules", "100 rules, the last matching", firstRow, 0.85, 0.95},
-	{"refusals", "refusals", fasterPeer, 1, 1.5},
-	{"connections", "one request a connection", byHAProxy, 0.8, 1},
-	{"unpooled", "the same, peers without an upstream pool", byHAProxy, 0, 0},
-	{"body", "a 1 GiB body (MiB/s)", byHAProxy, 1, 1.3},
-	{"opaque", "opaque TCP (MiB/s)", byHAProxy, 1, 1.3},
-	{"https", "inspected HTTPS/1.1", byHAProxy, 0.9, 1.2},
-	{"http2", "inspected HTTP/2", byHAProxy, 0.6, 1},
-	{"unselected", "a cgroup that is not selected", noAgent, 0.97, 0},
+	{"keepalive", "", fasterPeer, 1.6},
+	{"16k", "", fasterPeer, 1.5},
+	{"refusals", "", fasterPeer, 1},
+	{"connections", "", byDirect, 0.8},
+	{"tls", "", byDirect, 0.9},
+	{"opaque", ", MiB/s", byDirect, 0.9},
+	{"body", ", MiB/s", byDirect, 0.9},
+	{"unselected", "", byDirect, 0.97},
+	{"https", "", fasterPeer, 0},
+	{"http2", "", fasterPeer, 0},
+	{"https", "", byBaseline, 1},
+	{"http2", "", byBaseline, 1},
+	{"traces", "", byKeepAlive, 0.85},
+	{"rules", "", byKeepAlive, 0.85},
 }
 
-func (r results) print(w io.Writer, setting string) {
+func (r results) print(w io.Writer, setting string, sharedCore bool) {
 	fmt.Fprintf(w, "\n%s\n", setting)
-	r.rateTable().print(w)
-	r.costTable().print(w)
-	r.latencyTable().print(w)
+	r.rateTable(sharedCore).print(w)
+	if !sharedCore {
+		r.costTable().print(w)
+	}
+	r.latencyTable(sharedCore).print(w)
 	r.ceilingTable().print(w)
 	r.growthTable().print(w)
 	fmt.Fprintln(w)
 }
 
-func (r results) rateTable() table {
-	t := table{{"requests a second", direct, guard, haproxy, nginx, "guard's ratio", "must reach", "aim", "result"}}
+func (r results) rateTable(sharedCore bool) table {
+	t := table{{"requests a second", direct, guard, haproxy, nginx, "ratio", "target"}}
 	for _, line := range rates {
-		guardWork := line.work
-		if line.work == "unpooled" {
-			guardWork = "connections" // the guard never pools
-		}
-		ratio := r.median(guardWork, guard) / line.against.of(r, line.work)
+		ratio := r.median(line.work, guard) / line.against.of(r, line.work)
 		if math.IsNaN(ratio) {
 			continue
 		}
-		result := ""
-		switch {
-		case line.aim > 0 && ratio >= line.aim:
-			result = "aim met"
-		case line.must > 0:
-			result = verdict(ratio >= line.must)
+		cells := []string{line.work + line.unit}
+		for _, who := range everyone {
+			cells = append(cells, r.cell(line.work, who))
 		}
-		t = append(t, []string{
-			line.title, r.cell(line.work, direct), r.cell(guardWork, guard), r.cell(line.work, haproxy), r.cell(line.work, nginx),
-			fmt.Sprintf("%.2f × %s", ratio, line.against.name), target(line.must), target(line.aim), result,
-		})
+		against, target := line.against.name, ""
+		if against == baseline {
+			against += " (" + r.cell(line.work, baseline) + ")"
+		}
+		// Apart, a rate may be the load's limit, so only the guard's own rates compare.
+		if line.least > 0 && (sharedCore || line.against.name == byKeepAlive.name) {
+			target = fmt.Sprintf("%.2f %s", line.least, verdict(ratio >= line.least))
+		}
+		t = append(t, append(cells, fmt.Sprintf("%.2f × %s", ratio, against), target))
 	}
 	return t
 }
@@ -137,10 +141,10 @@ func (r results) rateTable() table {
 func (r results) costTable() table {
 	t := table{{"µs of the proxy's CPU a request (busy: its CPU, the load's)", guard, haproxy, nginx}}
 	for _, line := range rates {
-		if !r.has(line.work+costSuffix, guard) {
+		if !r.has(line.work+costSuffix, haproxy) || line.against.name == baseline {
 			continue
 		}
-		cells := []string{line.title}
+		cells := []string{line.work}
 		for _, who := range everyone[1:] {
 			cells = append(cells, fmt.Sprintf("%s (%.0f%%, %.0f%%)", number(r.median(line.work+costSuffix, who)),
 				100*r.median(line.work+proxyBusySuffix, who), 100*r.median(line.work+loadBusySuffix, who)))
@@ -150,38 +154,51 @@ func (r results) costTable() table {
 	return t
 }
 
-func (r results) latencyTable() table {
+func (r results) latencyTable(sharedCore bool) table {
 	title := fmt.Sprintf("µs at %s requests a second", number(r.median("latency rate", direct)))
-	t := table{{title, direct, guard, haproxy, nginx, "added by the guard", "by the quicker peer", "result"}}
+	t := table{{title, direct, guard, haproxy, nginx, "guard adds", "quicker peer", "target"}}
 	for _, work := range []string{"p50", "p99"} {
 		if !r.has(work, guard) {
 			continue
 		}
 		added := func(who string) float64 { return r.median(work, who) - r.median(work, direct) }
 		peer := min(added(haproxy), added(nginx))
+		target := ""
+		if sharedCore && work == "p50" {
+			target = "less " + verdict(added(guard) < peer)
+		}
 		t = append(t, []string{
 			work, r.cell(work, direct), r.cell(work, guard), r.cell(work, haproxy), r.cell(work, nginx),
-			number(added(guard)), number(peer), verdict(added(guard) <= peer),
+			number(added(guard)), number(peer), target,
 		})
 	}
 	return t
 }
 
 func (r results) ceilingTable() table {
-	t := table{{"the agent", "measured", "at most", "result"}}
+	t := table{{"the agent", "measured", "under", "result"}}
 	for _, line := range []struct {
 		work, title, unit string
 		most              float64
 	}{
 		{"idle memory", "memory when idle", "MiB", 50},
 		{"trace memory", "memory a live trace, at 1 million", "B", 100},
-		{"conn memory", "memory an idle connection, at " + number(r.median("idle connections", guard)), "KiB", 16},
+		{"map memory", "eBPF maps when idle", "MiB", 0},
+		{"conn memory", "memory an idle connection, at " + number(r.median("idle connections", guard)), "B", 1024},
+		{"conn resident", "  of that, resident in the agent", "B", 0},
+		{"conn slot", "  its slot", "B", 0},
+		{"conn slab", "  socket storage and other kernel objects", "B", 0},
 		{"stall", "slowest request during a sweep of 1 million entries", "ms", 2},
 	} {
-		if r.has(line.work, guard) {
-			value := r.median(line.work, guard)
-			t = append(t, []string{line.title, number(value) + " " + line.unit, number(line.most) + " " + line.unit, verdict(value <= line.most)})
+		if !r.has(line.work, guard) {
+			continue
 		}
+		value := r.median(line.work, guard)
+		cells := []string{line.title, number(value) + " " + line.unit, "", ""}
+		if line.most > 0 {
+			cells[2], cells[3] = number(line.most)+" "+line.unit, verdict(value < line.most)
+		}
+		t = append(t, cells)
 	}
 	if r.has("stall", "no sweep") {
 		t = append(t, []string{"slowest request in as long a time without a sweep", r.cell("stall", "no sweep") + " ms", "", ""})
@@ -209,13 +226,6 @@ func (r results) growthTable() table {
 		}
 	}
 	return t
-}
-
-func target(ratio float64) string {
-	if ratio == 0 {
-		return ""
-	}
-	return fmt.Sprintf("%.2f ×", ratio)
 }
 
 func verdict(met bool) string {

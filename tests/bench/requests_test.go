@@ -30,6 +30,10 @@ func (b *bench) keepAlive() []trial {
 	return b.contest("keepalive", plainService, b.wrk("same-trace"), everyone)
 }
 
+func (b *bench) largeResponses() []trial {
+	return b.contest("16k", largeService, b.wrk("same-trace"), everyone)
+}
+
 func (b *bench) newTraces() []trial {
 	return b.contest("traces", plainService, b.wrk("new-traces"), everyone[1:])
 }
@@ -43,17 +47,27 @@ func (b *bench) refusals() []trial {
 }
 
 func (b *bench) connections() []trial {
-	return append(
-		b.contest("connections", plainService, b.wrk("close"), everyone),
-		b.contest("unpooled", unpooledService, b.wrk("close"), everyone[2:])...)
+	return b.contest("connections", plainService, b.wrk("close"), everyone)
+}
+
+func (b *bench) unreadTLS() []trial {
+	return b.contest("tls", unreadService, b.h2load("http/1.1", inFlight), withoutPeers)
 }
 
 func (b *bench) https() []trial {
-	return b.contest("https", httpsService, b.h2load("http/1.1", inFlight), everyone)
+	return b.contest("https", httpsService, b.h2load("http/1.1", inFlight), inspectors())
 }
 
 func (b *bench) http2() []trial {
-	return b.contest("http2", http2Service, b.h2load("h2", 8), everyone)
+	return b.contest("http2", http2Service, b.h2load("h2", 8), inspectors())
+}
+
+// inspectors returns the contenders that read HTTPS.
+func inspectors() []string {
+	if *baselineFlag == "" {
+		return everyone[1:]
+	}
+	return []string{guard, baseline, haproxy, nginx}
 }
 
 // unselected compares a node without an agent to a cgroup that no policy selects,
@@ -63,7 +77,7 @@ func (b *bench) unselected() []trial {
 	node.functions[plainService.Name].Get("http://"+b.address(guard, plainService).String(), rig.NewTrace())
 	clients := map[string]*rig.Function{direct: b.unguarded, guard: node.Function("/bystander")}
 	var trials []trial
-	for _, who := range []string{direct, guard} {
+	for _, who := range withoutPeers {
 		trials = append(trials, func() {
 			b.record("unselected", who, b.wrk("same-trace")(clients[who], who, plainService, *secondsFlag).rate)
 		})
@@ -84,14 +98,7 @@ func (b *bench) contest(work string, s service, run load, contenders []string) (
 			b.results.add(work+costSuffix, who, 1e6*proxyBusy/got.rate)
 			return got.requests
 		}
-		switch {
-		case who != guard:
-			trials = append(trials, func() { measure() })
-		case s.Refuse:
-			trials = append(trials, func() { b.guarded().charged(b.t, "refused", measure) })
-		default:
-			trials = append(trials, func() { b.guarded().charged(b.t, "allowed", measure) })
-		}
+		trials = append(trials, b.trial(who, s, measure))
 	}
 	return trials
 }

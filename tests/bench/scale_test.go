@@ -30,7 +30,7 @@ type filledNode struct {
 func (b *bench) fill(traces int, ttl time.Duration, flags ...string) *filledNode {
 	b.progress("making %s traces", number(float64(traces)))
 	policy := fmt.Sprintf("cgroup: /fn/a\nrules: [{matches: '.*', ttl: %s, budget: {%s}}]\n", ttl, plenty)
-	guarded := b.startGuard(map[string]string{"a": policy}, flags...)
+	guarded := b.startGuard(rig.Binary(b.t), map[string]string{"a": policy}, flags...)
 	node := &filledNode{guardedNode: guarded, function: guarded.functions["a"], traces: traces, ready: time.Now()}
 	d := newDriver(b.t, b.address(guard, plainService), inFlight, node.function)
 	defer d.close()
@@ -55,34 +55,8 @@ func (b *bench) startFunctions(count int) (*guardedNode, []*rig.Function) {
 		name := fmt.Sprint("f", i)
 		policies[name] = rig.Policy(name, "/fn/"+name, plenty)
 	}
-	node := b.startGuard(policies)
+	node := b.startGuard(rig.Binary(b.t), policies)
 	return node, slices.Collect(maps.Values(node.functions))
-}
-
-// memory reads the agent's resident size. It is steady, so once is enough.
-func (b *bench) memory() []trial {
-	node, functions := b.startFunctions(10)
-	defer node.agent.Kill()
-	address := b.address(guard, plainService)
-	functions[0].Get("http://"+address.String(), rig.NewTrace())
-	idle := node.agent.Memory()
-	b.record("idle memory", guard, float64(idle)/(1<<20))
-
-	// Each connection makes one request, a group at a time. It takes two of the
-	// agent's descriptors, so a low hard limit allows fewer; the table says how many.
-	const group = 50
-	connections := min(10_000, b.descriptors*2/5/group*group)
-	b.results.add("idle connections", guard, float64(connections))
-	node.charged(b.t, "allowed", func() int {
-		for range connections / group {
-			d := newDriver(b.t, address, group, functions...)
-			defer d.close()
-			d.floodCount(group)
-		}
-		b.record("conn memory", guard, float64(node.agent.Memory()-idle)/float64(connections)/(1<<10))
-		return connections
-	})
-	return nil
 }
 
 // functionGrowth spreads the same connections over ever more functions.

@@ -26,9 +26,14 @@ const (
 	guard   = "guard"
 	haproxy = "HAProxy"
 	nginx   = "nginx"
+	// baseline is the binary that -baseline names.
+	baseline = "baseline"
 )
 
-var everyone = []string{direct, guard, haproxy, nginx}
+var (
+	everyone     = []string{direct, guard, haproxy, nginx}
+	withoutPeers = []string{direct, guard}
+)
 
 // originName is the host in the origin's certificate.
 const originName = "origin.test"
@@ -46,26 +51,30 @@ type service struct {
 	Refuse bool
 	// Decoys are rules that come before the one that matches.
 	Decoys []string
-	// NoPool denies the peers their pool of upstream connections.
-	NoPool bool
-	// Bulk services are served by the benchmark itself rather than by nginx.
+	// Large makes the body of a response 16 KiB.
+	Large bool
+	// Bulk services are served by the benchmark itself rather than by nginx, and
+	// the peers do not offer them.
 	Bulk, Opaque bool
 	TLS, HTTP2   bool
+	// Unread keeps the guard from inspecting TLS.
+	Unread bool
 }
 
 var (
-	plainService    = service{Name: "plain", Port: 8001}
-	rulesService    = service{Name: "rules", Port: 8002, Decoys: decoys(99)}
-	refuseService   = service{Name: "refuse", Port: 8003, Refuse: true}
-	unpooledService = service{Name: "unpooled", Port: 8004, NoPool: true}
-	bodyService     = service{Name: "body", Port: 8005, Bulk: true}
-	opaqueService   = service{Name: "opaque", Port: 8006, Bulk: true, Opaque: true}
-	httpsService    = service{Name: "https", Port: 8007, TLS: true}
-	http2Service    = service{Name: "http2", Port: 8008, TLS: true, HTTP2: true}
+	plainService  = service{Name: "plain", Port: 8001}
+	rulesService  = service{Name: "rules", Port: 8002, Decoys: decoys(99)}
+	refuseService = service{Name: "refuse", Port: 8003, Refuse: true}
+	largeService  = service{Name: "large", Port: 8004, Large: true}
+	bodyService   = service{Name: "body", Port: 8005, Bulk: true}
+	opaqueService = service{Name: "opaque", Port: 8006, Bulk: true, Opaque: true}
+	httpsService  = service{Name: "https", Port: 8007, TLS: true}
+	http2Service  = service{Name: "http2", Port: 8008, TLS: true, HTTP2: true}
+	unreadService = service{Name: "unread", Port: 8009, TLS: true, Unread: true}
 
 	services = []service{
-		plainService, rulesService, refuseService, unpooledService,
-		bodyService, opaqueService, httpsService, http2Service,
+		plainService, rulesService, refuseService, largeService,
+		bodyService, opaqueService, httpsService, http2Service, unreadService,
 	}
 )
 
@@ -85,6 +94,10 @@ func (s service) policy() string {
 	if s.Refuse {
 		budget = "local: 1, global: 0"
 	}
+	if s.Unread {
+		// An unread connection is charged as one untraced request.
+		budget = "local: 1000000000, global: 1000000000"
+	}
 	if s.Decoys != nil {
 		last = "/functions/v[0-9]+/checkout/"
 	}
@@ -94,7 +107,7 @@ func (s service) policy() string {
 		fmt.Fprintf(&text, "  - {matches: %q, ttl: 3600, budget: {local: 0, global: 0}}\n", decoy)
 	}
 	fmt.Fprintf(&text, "  - {matches: %q, ttl: 3600, counter: %s, budget: {%s}}\n", last, s.Name, budget)
-	if s.TLS {
+	if s.TLS && !s.Unread {
 		fmt.Fprintf(&text, "tls: {inspect: [%s]}\n", originName)
 	}
 	return text.String()
@@ -113,9 +126,9 @@ type bench struct {
 	descriptors int
 	// unguarded is the client on the peers' node.
 	unguarded *rig.Function
-	// guarded and million start their agents on first use.
-	guarded func() *guardedNode
-	million func() *filledNode
+	// These start their agents on first use.
+	guarded, baseline func() *guardedNode
+	million           func() *filledNode
 
 	began   time.Time
 	round   int
@@ -129,8 +142,8 @@ type guardedNode struct {
 	functions map[string]*rig.Function
 }
 
-func newBench(t *testing.T) *bench {
-	b := &bench{t: t, cpus: chooseCPUs(t), network: rig.NewNetwork(t), began: time.Now(), results: results{}}
+func newBench(t *testing.T, placed cpus) *bench {
+	b := &bench{t: t, cpus: placed, network: rig.NewNetwork(t), began: time.Now(), results: results{}}
 	b.cpus.pinSelf(t)
 	b.descriptors = raiseDescriptorLimit(t)
 	node := b.node()
@@ -145,17 +158,21 @@ func newBench(t *testing.T) *bench {
 		"nginx", "-e", "stderr", "-c", b.render("nginx.conf"))
 	b.unguarded = node.Function("/fn/client")
 
-	b.guarded = lazy(func() *guardedNode {
-		policies := map[string]string{}
-		for _, s := range services {
-			policies[s.Name] = s.policy()
-		}
-		// Room for the new traces of a long run.
-		return b.startGuard(policies, "--max-traces", "20000000",
-			"--ca-dir", filepath.Join(b.dir, "ca"), "--upstream-ca", filepath.Join(b.dir, "ca", ca.CertFile))
-	})
+	b.guarded = lazy(func() *guardedNode { return b.guardServices(rig.Binary(t)) })
+	b.baseline = lazy(func() *guardedNode { return b.guardServices(*baselineFlag) })
 	b.million = lazy(func() *filledNode { return b.fill(1_000_000, time.Hour) })
 	return b
+}
+
+// guardServices starts a binary with a function for each service.
+func (b *bench) guardServices(binary string) *guardedNode {
+	policies := map[string]string{}
+	for _, s := range services {
+		policies[s.Name] = s.policy()
+	}
+	// The table has room for the new traces of a long run.
+	return b.startGuard(binary, policies, "--max-traces", "20000000",
+		"--ca-dir", filepath.Join(b.dir, "ca"), "--upstream-ca", filepath.Join(b.dir, "ca", ca.CertFile))
 }
 
 // raiseDescriptorLimit does so for the servers too. Go raises only its own.
@@ -177,18 +194,20 @@ func (b *bench) node() *rig.Node {
 
 // startGuard makes a node with an agent on the proxy's CPU, and a function in
 // /fn/NAME for each of the named policies.
-func (b *bench) startGuard(policies map[string]string, flags ...string) *guardedNode {
+func (b *bench) startGuard(binary string, policies map[string]string, flags ...string) *guardedNode {
 	g := &guardedNode{Node: b.node(), functions: map[string]*rig.Function{}}
 	for name, text := range policies {
 		g.Policy(name+".yaml", text)
 		g.functions[name] = g.Function("/fn/" + name)
 	}
-	g.agent = g.LaunchCommand(pinned(b.cpus.proxy, g.Command(append([]string{"run"}, flags...)...)))
+	cmd := g.Command(append([]string{"run"}, flags...)...)
+	cmd.Args[0] = binary
+	g.agent = g.LaunchCommand(pinned(b.cpus.proxy, cmd))
 	g.agent.AwaitReady()
 	return g
 }
 
-func (b *bench) startServer(host *rig.Host, cpu int, address netip.AddrPort, program string, args ...string) {
+func (b *bench) startServer(host *rig.Host, cpu int, address netip.AddrPort, program string, args ...string) *rig.Process {
 	process := host.Spawn(pinned(cpu, exec.Command(program, args...)))
 	rig.Eventually(b.t, program+" listens", func() bool {
 		if !process.Running() {
@@ -197,6 +216,7 @@ func (b *bench) startServer(host *rig.Host, cpu int, address netip.AddrPort, pro
 		conn, err := host.DialContext(b.t.Context(), "tcp", address.String())
 		return err == nil && conn.Close() == nil
 	})
+	return process
 }
 
 // address returns what a client dials to reach a service through a contender.
@@ -211,10 +231,21 @@ func (b *bench) address(who string, s service) netip.AddrPort {
 	return netip.AddrPortFrom(ip, uint16(s.Port))
 }
 
+// nodeOf returns the node of a contender that has an agent, and nil for the others.
+func (b *bench) nodeOf(who string) *guardedNode {
+	switch who {
+	case guard:
+		return b.guarded()
+	case baseline:
+		return b.baseline()
+	}
+	return nil
+}
+
 // client returns the function as which to call a service through a contender.
 func (b *bench) client(who string, s service) *rig.Function {
-	if who == guard {
-		return b.guarded().functions[s.Name]
+	if node := b.nodeOf(who); node != nil {
+		return node.functions[s.Name]
 	}
 	return b.unguarded
 }
@@ -226,6 +257,8 @@ func (b *bench) render(name string) string {
 	var text strings.Builder
 	rig.Check(b.t, tmpl.Execute(&text, map[string]any{
 		"Dir": b.dir, "Origin": b.origin, "OriginName": originName, "Services": services,
+		"KiB": strings.Repeat("x", 1<<10), "Descriptors": b.descriptors,
+		"IdlePorts": idlePorts(), "IdleWorkers": b.idleWorkers(),
 		"HAProxy": b.address(haproxy, service{}).Addr(), "Nginx": b.address(nginx, service{}).Addr(),
 	}))
 	path := filepath.Join(b.dir, name)
@@ -251,6 +284,26 @@ func (b *bench) writeCertificates() {
 	}
 	text = append(text, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...)
 	rig.Check(b.t, os.WriteFile(filepath.Join(b.dir, "leaf.pem"), text, 0o600))
+}
+
+// trial returns a trial that runs measure, which returns how many requests it
+// completed. If the contender has an agent, that must have seen them.
+func (b *bench) trial(who string, s service, measure func() int) trial {
+	node := b.nodeOf(who)
+	switch {
+	case node == nil:
+		return func() { measure() }
+	case s.Opaque || s.Unread:
+		return func() {
+			seen := func() int { return node.agent.Metric("egress_guard_connections_total", "function="+s.Name) }
+			before := seen()
+			measure()
+			rig.Eventually(b.t, "the guard counts the connections of "+s.Name, func() bool { return seen() > before })
+		}
+	case s.Refuse:
+		return func() { node.charged(b.t, "refused", measure) }
+	}
+	return func() { node.charged(b.t, "allowed", measure) }
 }
 
 // charged runs work, which returns how many requests it completed, and ends the
