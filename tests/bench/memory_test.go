@@ -21,20 +21,23 @@ import (
 //   - The growth of the agent's anonymous resident memory. That leaves out the
 //     eBPF maps that the agent has mapped, so nothing is counted twice.
 //   - One slot. The slots are allocated at the start, so they show in no growth.
-//   - The growth of the kernel's unreclaimable slabs, less their growth over as
-//     many connections with no agent. That is socket storage, and whatever else
+//   - The growth of the kernel's unreclaimable slabs, less what a connection with
+//     no agent adds to them. That is socket storage, and whatever else
 //     the guard makes the kernel keep. The figure is the whole machine's, so it
 //     needs an idle machine and many connections.
 
 // idleGroup is how many connections are opened together, and kept by one process.
 const idleGroup = 1000
 
+// mostUnguarded connections are enough to show what one costs with no agent.
+const mostUnguarded = 20_000
+
 // idlePorts are several, because a client has too few ports for one destination.
 func idlePorts() []uint16 { return []uint16{8101, 8102, 8103, 8104, 8105, 8106, 8107, 8108} }
 
 // idleWorkers is how many processes the origin needs for the guarded connections
 // and the unguarded ones, with a third of its descriptors to spare.
-func (b *bench) idleWorkers() int { return 1 + 3*(*idleFlag)/b.descriptors }
+func (b *bench) idleWorkers() int { return 1 + (*idleFlag+mostUnguarded)*3/2/b.descriptors }
 
 // memory is steady, so it is measured once.
 func (b *bench) memory() []trial {
@@ -69,10 +72,11 @@ func (b *bench) memory() []trial {
 	grown, slabsGuarded := resident()-residentBefore, slabs()
 
 	// The first connections stay open, or these would reuse their memory.
-	for range count / idleGroup {
+	unguarded := min(count, mostUnguarded)
+	for range unguarded / idleGroup {
 		keepers = append(keepers, b.openIdle(len(keepers), b.unguarded))
 	}
-	addedSlabs := (slabsGuarded - slabsBefore) - (slabs() - slabsGuarded)
+	addedSlabs := (slabsGuarded-slabsBefore)/count - (slabs()-slabsGuarded)/unguarded
 	if open := node.agent.Metric("egress_guard_open_connections"); open < count {
 		b.t.Fatalf("only %d of %d idle connections are still open", open, count)
 	}
@@ -80,8 +84,8 @@ func (b *bench) memory() []trial {
 	b.record("idle connections", guard, float64(count))
 	b.record("conn resident", guard, float64(grown/count))
 	b.record("conn slot", guard, float64(slot))
-	b.record("conn slab", guard, float64(addedSlabs/count))
-	b.record("conn memory", guard, float64(grown/count+slot+addedSlabs/count))
+	b.record("conn slab", guard, float64(addedSlabs))
+	b.record("conn memory", guard, float64(grown/count+slot+addedSlabs))
 	return nil
 }
 

@@ -128,7 +128,7 @@ func (b *bench) wrk(mode string) load {
 // h2load returns a load over TLS. Its handshakes fall in the warm-up.
 func (b *bench) h2load(protocol string, connections int) load {
 	return func(client *rig.Function, who string, s service, seconds int) throughput {
-		out := b.runLoad(client, seconds, "h2load", "--npn-list", protocol, "--warm-up-time", "300ms",
+		out := b.runLoad(client, seconds, "h2load", "--npn-list", protocol, "--warm-up-time", "700ms",
 			fmt.Sprint("-D", seconds), fmt.Sprint("-c", connections), fmt.Sprint("-m", inFlight/connections),
 			"-H", "traceparent: "+rig.NewTrace().Parent(), "--connect-to", b.address(who, s).String(),
 			fmt.Sprintf("https://%s:%d%s", originName, s.Port, requestPath))
