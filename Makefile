@@ -1,4 +1,4 @@
-# `make help` lists the targets. build, demo and test need only Go and make;
+# `make help` lists the targets. build, demo and test need only Go, git and make;
 # the others install their tools through scripts/install-tools.sh.
 
 SHELL := bash
@@ -8,6 +8,9 @@ MAKEFLAGS += --no-print-directory
 
 BINARY := bin/egress-guard
 RACE_BINARY := bin/egress-guard-race
+# The tests take over live from this commit, which they need in git's history.
+RELEASED := d28b743
+RELEASED_BINARY := bin/egress-guard-$(RELEASED)
 VERSION ?= $(shell git describe --tags --dirty 2>/dev/null || echo devel)
 COMMIT ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null || echo unknown)
 LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
@@ -22,6 +25,7 @@ export CGO_ENABLED := 0
 export EGRESS_GUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/egress-guard
 export PATH := $(EGRESS_GUARD_CACHE)/bin:$(PATH):/usr/sbin:/sbin
 export EGRESS_GUARD_TEST_BINARY := $(CURDIR)/$(BINARY)
+export EGRESS_GUARD_TEST_RELEASED := $(CURDIR)/$(RELEASED_BINARY)
 
 # Only finished programs run as root, never the go command, so that root owns
 # nothing in the checkout or in Go's caches.
@@ -31,7 +35,7 @@ TOOLS := scripts/install-tools.sh
 
 UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
 OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
-RACE_E2E_FILES := $(addprefix tests/e2e/,upgrade_test.go reload_test.go exit_test.go)
+RACE_E2E_FILES := $(addprefix tests/e2e/,upgrade_test.go reload_test.go exit_test.go survival_test.go takeover_test.go)
 RACE_E2E_TESTS = $(shell grep -hoP '^func \KTest\w+' $(RACE_E2E_FILES) | paste -sd '|')
 BUILD_TAGS := outside,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
@@ -43,6 +47,15 @@ help: ## List the targets
 .PHONY: build
 build: ## Build bin/egress-guard, a static binary
 	go build -ldflags '$(LDFLAGS)' -o $(BINARY) ./cmd/egress-guard
+
+.PHONY: released
+released: $(RELEASED_BINARY) ## Build the last release from git's history, and print its path
+	@echo '$(EGRESS_GUARD_TEST_RELEASED)'
+
+$(RELEASED_BINARY):
+	source=$$(mktemp -d); trap 'rm -rf "$$source"' EXIT; \
+	git archive $(RELEASED) | tar -x -C "$$source"; \
+	go build -C "$$source" -buildvcs=false -ldflags '-s -w -X main.version=$(RELEASED)' -o '$(CURDIR)/$@' ./cmd/egress-guard
 
 .PHONY: demo
 demo: build ## Watch a real call loop being stopped
@@ -59,7 +72,7 @@ test-unit: ## Run the tests that need no root
 	go test $(UNIT_PACKAGES)
 
 .PHONY: test-e2e
-test-e2e: build ## Drive the binary on this machine's kernel
+test-e2e: build $(RELEASED_BINARY) ## Drive the binary on this machine's kernel
 	$(GO_TEST_AS_ROOT) ./tests/e2e
 
 .PHONY: test-outside
@@ -75,7 +88,7 @@ test-race: ## Run the unit, upgrade, reload and exit tests under the race detect
 	EGRESS_GUARD_TEST_BINARY='$(CURDIR)/$(RACE_BINARY)' $(GO_TEST_AS_ROOT) ./tests/e2e -run '^($(RACE_E2E_TESTS))$$'
 
 .PHONY: test-vm
-test-vm: build ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
+test-vm: build $(RELEASED_BINARY) ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
 	go test -c -ldflags '-s -w' -o bin/e2e.test ./tests/e2e
 	tests/vm/suite.sh $(VMFLAGS)
 

@@ -21,9 +21,7 @@ func TestAfterACrashConnectionsGoDirectAndAreCounted(t *testing.T) {
 	agent := node.Start()
 	var sessions []*rig.Session
 	for _, f := range functions {
-		session := f.Open(api.Addr)
-		session.Get("/", rig.NewTrace())
-		sessions = append(sessions, session)
+		sessions = append(sessions, f.Open(api.Addr).Relay())
 	}
 
 	agent.Kill()
@@ -31,7 +29,7 @@ func TestAfterACrashConnectionsGoDirectAndAreCounted(t *testing.T) {
 	// A clean end could pass for the end of a response.
 	for _, session := range sessions {
 		if err := session.AwaitEnd(); !errors.Is(err, syscall.ECONNRESET) {
-			t.Errorf("an open connection ended with %v, want a reset", err)
+			t.Errorf("a relayed connection ended with %v, want a reset", err)
 		}
 	}
 	functions = append(functions, node.Container("/fn/born-later"))
@@ -58,10 +56,11 @@ func TestASYNHeldAtTheCrashGoesDirect(t *testing.T) {
 	node := rig.NewNode(t)
 	address := node.Remote().ServeTCP(80, func(conn *net.TCPConn) { io.WriteString(conn, "hello") })
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	a := node.Container("/fn/a")
 	agent := node.Start()
 
+	// The SYN is held because the agent has yet to prepare the namespace.
 	agent.Freeze()
+	a := node.Container("/fn/a")
 	socket, err := a.Connect("tcp", address)
 	rig.Check(t, err)
 	defer socket.Close()

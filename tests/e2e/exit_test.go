@@ -48,8 +48,9 @@ func TestExitLetsRequestsInFlightFinish(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	agent := node.Start("--drain-timeout", "1h")
 	a := node.Container("/fn/a")
-	idle, busy := a.Open(api.Addr), a.Open(api.Addr)
-	idle.Get("/", rig.NewTrace())
+	idle, busy := a.Open(api.Addr).Relay(), a.Open(api.Addr).Relay()
+	direct := a.Open(api.Addr)
+	direct.Get("/", rig.NewTrace())
 	response := busy.Begin("/pause", rig.NewTrace())
 
 	agent.Signal(syscall.SIGTERM)
@@ -62,6 +63,7 @@ func TestExitLetsRequestsInFlightFinish(t *testing.T) {
 	busy.Close()
 	agent.Success()
 	wantUnguarded(t, a, api.URL)
+	rig.Equal(t, "a direct connection afterwards", direct.Get("/", rig.NewTrace()).Status, http.StatusOK)
 }
 
 func TestExitCutsWhatOutlastsTheDrainTimeout(t *testing.T) {
@@ -70,7 +72,7 @@ func TestExitCutsWhatOutlastsTheDrainTimeout(t *testing.T) {
 	api := servePausing(node.Remote())
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	agent := node.Start("--drain-timeout", "200ms")
-	response := node.Container("/fn/a").Open(api.Addr).Begin("/pause", rig.NewTrace())
+	response := node.Container("/fn/a").Open(api.Addr).Relay().Begin("/pause", rig.NewTrace())
 
 	agent.Stop()
 

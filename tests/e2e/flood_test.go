@@ -7,8 +7,11 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"strconv"
+	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -106,40 +109,90 @@ func TestDescriptorsRunOut(t *testing.T) {
 		return agent
 	})
 
-	open := f.openConnections(descriptors)
+	spent := rig.NewTrace()
+	rig.Equal(t, "admitted", f.noisy.Admitted(2, f.api.URL, spent), 2)
+	served := f.api.Requests()
 
-	if len(open) == 0 || len(open) > descriptors/2 {
-		t.Errorf("%d connections are open, each of which needs two of %d descriptors", len(open), descriptors)
+	// A direct connection needs no descriptor. A refusal needs two, or is a reset.
+	open := f.openConnections(descriptors)
+	rig.Equal(t, "direct connections", len(open), descriptors)
+	relayed := 0
+	for _, conn := range open {
+		client := newWireEnd(t, conn.(*net.TCPConn))
+		client.send(tracedGet(spent))
+		if _, err := client.in.Peek(1); !errors.Is(err, syscall.ECONNRESET) {
+			client.wantStatus(http.StatusTooManyRequests)
+			relayed++
+		}
 	}
+
+	if relayed == 0 || relayed > descriptors/2 {
+		t.Errorf("%d connections are relayed, each of which needs two of %d descriptors", relayed, descriptors)
+	}
+	rig.Equal(t, "resets counted", f.agent.Metric("egress_guard_limit_hits_total", "function=/fn/noisy", "limit=descriptors"), len(open)-relayed)
+	rig.Equal(t, "requests upstream", f.api.Requests(), served)
 	f.wantContained()
 	wantGuarded(t, f.Container("/fn/newcomer"), f.api.URL)
 	closeEach(open)
 	f.wantRecovery()
 }
 
-func TestAFloodOfSYNsToASilentHost(t *testing.T) {
+func TestABlackHoleCostsNoCallToAHealthyHost(t *testing.T) {
 	t.Parallel()
-	const limit = 1024
-	f := newFlood(t, smallRoom, func(node *rig.Node) *rig.Agent { return node.Start() })
+	f := newPlainFlood(t, smallRoom)
 	idle := f.agent.Descriptors()
 
 	var sockets []*os.File
 	t.Cleanup(func() { closeEach(sockets) })
-	for range rig.Scale(3*limit, limit+50) {
-		socket, err := f.noisy.Connect("tcp", rig.Addr(rig.Silent, 80))
-		if err == nil {
-			sockets = append(sockets, socket)
-		} else if !errors.Is(err, syscall.ECONNREFUSED) {
-			t.Fatal(err)
-		}
+	for i := range rig.Scale(3000, 200) {
+		socket, err := f.noisy.Connect("tcp", rig.Addr([]netip.Addr{rig.Silent, rig.Silent6}[i%2], 80))
+		rig.Check(t, err)
+		sockets = append(sockets, socket)
 	}
 
-	// Those past the limit are refused. Each of the others has one dial behind it.
-	rig.Await(t, "sockets connecting", func() int { return connecting(f.Host) }, 2*limit)
-	wantDialError(t, f.noisy, rig.Addr(rig.Silent, 80), syscall.ECONNREFUSED)
+	for range rig.Scale(135, 5) {
+		wantGuarded(t, f.noisy, f.api.URL)
+	}
 	f.wantContained()
+	rig.Equal(t, "sockets connecting", connecting(f.Host), len(sockets))
+	rig.Eventually(t, "the agent holds no descriptor for them", func() bool { return f.agent.Descriptors() <= idle })
 	closeEach(sockets)
-	rig.Eventually(t, "the agent has given up its dials", func() bool { return f.agent.Descriptors() <= idle })
+	rig.Equal(t, "sockets connecting", connecting(f.Host), 0)
+	rig.Await(t, "open connections", f.agent.OpenConnections, 0)
+}
+
+// The agent must see every segment of a chunked upload, and reads those of all
+// functions from one ring.
+func TestAFloodOfTinyChunks(t *testing.T) {
+	t.Parallel()
+	f := newPlainFlood(t, smallRoom)
+	var received atomic.Int64
+	sink := f.Remote().ServeTCP(80, func(conn *net.TCPConn) {
+		for {
+			n, err := io.CopyN(io.Discard, conn, 1<<10)
+			received.Add(n)
+			if err != nil {
+				return
+			}
+		}
+	})
+	var open []*net.TCPConn
+	for range rig.Scale(32, 2) {
+		conn := f.noisy.Dial(sink)
+		open = append(open, conn)
+		io.WriteString(conn, tracedRequest("POST", rig.NewTrace(), "Transfer-Encoding: chunked\r\n"))
+		go pour(conn, strings.Repeat("1\r\nx\r\n", 1000))
+	}
+	rig.Eventually(t, "the flood is under way", func() bool { return received.Load() > rig.Scale[int64](16<<20, 256<<10) })
+
+	f.wantContained()
+
+	meanwhile := received.Load()
+	rig.Eventually(t, "the flood goes on", func() bool { return received.Load() > meanwhile })
+	for _, conn := range open {
+		conn.SetLinger(0)
+	}
+	closeEach(open)
 	f.wantRecovery()
 }
 

@@ -29,8 +29,7 @@ func wantDialError(t *testing.T, f *rig.Function, address string, want error) {
 	}
 }
 
-// connecting returns how many of the host's sockets wait for a SYN-ACK: the
-// functions' and the agent's.
+// connecting returns how many of the host's sockets wait for a SYN-ACK.
 func connecting(host *rig.Host) int { return len(host.Sockets(netlink.TCP_SYN_SENT)) }
 
 func TestAnUnreachableHostFailsAsItWouldUnguarded(t *testing.T) {
@@ -42,22 +41,6 @@ func TestAnUnreachableHostFailsAsItWouldUnguarded(t *testing.T) {
 			node.Start()
 			wantDialError(t, node.Container("/fn/a"), rig.Addr(ip, 80), want)
 		})
-	}
-}
-
-func TestTheAgentStopsDiallingWhenTheClientGivesUp(t *testing.T) {
-	t.Parallel()
-	node := rig.NewNode(t)
-	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	node.Start()
-	a := node.Container("/fn/a")
-
-	for _, ip := range []netip.Addr{rig.Silent, rig.Silent6} {
-		socket, err := a.Connect("tcp", rig.Addr(ip, 80))
-		rig.Check(t, err)
-		rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 2)
-		socket.Close()
-		rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 0)
 	}
 }
 
@@ -78,8 +61,8 @@ func TestRetransmittedSYNsMakeOneConnection(t *testing.T) {
 	socket, err := a.Connect("tcp", address)
 	rig.Check(t, err)
 	defer socket.Close()
-	rig.Eventually(t, "both the client and the agent have tried again", func() bool { return a.Host.TCPCounter("TCPTimeouts") >= 2 })
-	rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 2)
+	rig.Eventually(t, "the client has tried again", func() bool { return a.Host.TCPCounter("TCPTimeouts") >= 1 })
+	rig.Await(t, "sockets connecting", func() int { return connecting(a.Host) }, 1)
 	firewall, err := nftables.New(nftables.WithNetNSFd(remote.FD()))
 	rig.Check(t, err)
 	firewall.FlushRuleset()

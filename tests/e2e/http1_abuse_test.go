@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bufio"
 	"fmt"
 	"io"
 	"net"
@@ -104,23 +105,33 @@ func TestAFunctionThatNeverReads(t *testing.T) {
 	t.Parallel()
 	const maxStalled = allowance / (64 << 10)
 	f := newPlainFlood(t, smallRoom)
+	const endless = "HTTP/1.1 200 OK\r\n\r\n"
 	block := strings.Repeat("\x00", 32<<10)
 	source := f.Remote().ServeTCP(81, func(conn *net.TCPConn) {
 		conn.SetWriteBuffer(len(block))
-		pour(conn, block)
+		if _, err := http.ReadRequest(bufio.NewReader(conn)); err == nil {
+			io.WriteString(conn, endless)
+			pour(conn, block)
+		}
 	})
+	// The agent buffers only for relayed connections, and this offer makes one.
+	download := func(from *rig.Function) *wireEnd {
+		client := newWireEnd(t, from.Dial(source))
+		client.send(tracedRequest("GET", rig.NewTrace(), "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: \r\n"))
+		return client
+	}
 
 	idle := f.agent.Descriptors()
-	var open []*net.TCPConn
+	var open []*wireEnd
 	for range rig.Scale(maxStalled+100, 50) {
-		open = append(open, f.noisy.Dial(source))
+		open = append(open, download(f.noisy))
 	}
 	rig.Eventually(t, "those past the limit are reset", func() bool { return f.bufferLimitHits() >= len(open)-maxStalled })
 
 	f.wantContained()
-	download := newWireEnd(t, f.neighbour.Dial(source))
-	download.want(strings.Repeat(block, 128))
-	download.Close()
+	neighbour := download(f.neighbour)
+	neighbour.want(endless + strings.Repeat(block, 128))
+	neighbour.Close()
 	closeEach(open)
 	rig.Eventually(t, "the agent has let go of the connections", func() bool { return f.agent.Descriptors() <= idle })
 	f.wantRecovery()

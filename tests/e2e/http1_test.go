@@ -1,132 +1,14 @@
 package e2e
 
 import (
-	"bufio"
-	"errors"
 	"fmt"
 	"io"
-	"net"
-	"net/http"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"egress-guard/tests/rig"
 )
-
-// wiretap is a guarded function and a server, both of which a test plays byte by byte.
-type wiretap struct {
-	t        *testing.T
-	agent    *rig.Agent
-	function *rig.Function
-	remote   *rig.Host
-	listener *net.TCPListener
-}
-
-const wiretapPort = 7311
-
-func newWiretap(t *testing.T, flags ...string) *wiretap {
-	node := rig.NewNode(t)
-	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	w := &wiretap{t: t, remote: node.Remote(), agent: node.Start(flags...), function: node.Container("/fn/a")}
-	w.listener = w.remote.Listen(wiretapPort).(*net.TCPListener)
-	return w
-}
-
-func (w *wiretap) connect() (client, server *wireEnd) {
-	w.t.Helper()
-	dialled := w.function.Dial(w.remote.Addr(wiretapPort))
-	rig.Check(w.t, w.listener.SetDeadline(time.Now().Add(rig.Patience)))
-	accepted, err := w.listener.AcceptTCP()
-	rig.Check(w.t, err)
-	w.t.Cleanup(func() { accepted.Close() })
-	return newWireEnd(w.t, dialled), newWireEnd(w.t, accepted)
-}
-
-// spend uses up the function's untraced budget.
-func (w *wiretap) spend() {
-	w.t.Helper()
-	client, server := w.connect()
-	for range 2 {
-		client.say(server, plainGet)
-		server.say(client, plainOK)
-	}
-}
-
-func (w *wiretap) wantRequests(allowed, refused int) {
-	w.t.Helper()
-	rig.Equal(w.t, "allowed", w.agent.Requests("a", "allowed"), allowed)
-	rig.Equal(w.t, "refused", w.agent.Requests("a", "refused"), refused)
-}
-
-const (
-	plainGet = "GET / HTTP/1.1\r\nHost: api\r\n\r\n"
-	plainOK  = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
-)
-
-// wireEnd is one end of a connection.
-type wireEnd struct {
-	*net.TCPConn
-	t  *testing.T
-	in *bufio.Reader
-}
-
-func newWireEnd(t *testing.T, conn *net.TCPConn) *wireEnd {
-	rig.Check(t, conn.SetDeadline(time.Now().Add(rig.Patience)))
-	return &wireEnd{conn, t, bufio.NewReader(conn)}
-}
-
-func (e *wireEnd) send(text string) {
-	e.t.Helper()
-	_, err := io.WriteString(e, text)
-	rig.Check(e.t, err)
-}
-
-// say sends text, which must reach the other end as it is.
-func (e *wireEnd) say(other *wireEnd, text string) {
-	e.t.Helper()
-	sent := make(chan error, 1)
-	go func() {
-		_, err := io.WriteString(e, text)
-		sent <- err
-	}()
-	other.want(text)
-	rig.Check(e.t, <-sent)
-}
-
-func (e *wireEnd) want(text string) {
-	e.t.Helper()
-	got := make([]byte, len(text))
-	if n, err := io.ReadFull(e.in, got); err != nil || string(got) != text {
-		e.t.Fatalf("read %.200q, %v; want %.200q", got[:n], err, text)
-	}
-}
-
-func (e *wireEnd) wantEnd(want error) {
-	e.t.Helper()
-	if got, err := e.in.Peek(1); !errors.Is(err, want) {
-		e.t.Fatalf("read %q, %v; want %v", got, err, want)
-	}
-}
-
-// wantStatus reads a response, and returns whether it announces a close.
-func (e *wireEnd) wantStatus(status int) (closes bool) {
-	e.t.Helper()
-	response, err := http.ReadResponse(e.in, nil)
-	rig.Check(e.t, err)
-	defer response.Body.Close()
-	_, err = io.Copy(io.Discard, response.Body)
-	rig.Check(e.t, err)
-	rig.Equal(e.t, "status", response.StatusCode, status)
-	return response.Close
-}
-
-func (e *wireEnd) wantLast(status int) {
-	e.t.Helper()
-	rig.Equal(e.t, "announces a close", e.wantStatus(status), true)
-	e.wantEnd(io.EOF)
-}
 
 func TestHTTP1BytesPassUnchanged(t *testing.T) {
 	t.Parallel()
@@ -222,7 +104,7 @@ func TestRequestsAfterADeclinedUpgradeAreCharged(t *testing.T) {
 	w.wantRequests(2, 1)
 }
 
-func TestAWebSocketIsChargedOnceAndRelayed(t *testing.T) {
+func TestAWebSocketIsChargedOnce(t *testing.T) {
 	t.Parallel()
 	w := newWiretap(t)
 	client, server := w.connect()

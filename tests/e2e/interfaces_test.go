@@ -1,9 +1,7 @@
 package e2e
 
 import (
-	"io"
 	"net/netip"
-	"os"
 	"testing"
 
 	"github.com/cilium/ebpf"
@@ -53,15 +51,12 @@ func TestAnInterfaceWithoutEthernetHeadersIsGuarded(t *testing.T) {
 	a := node.Function("/fn/a")
 	wantGuarded(t, a, api.URL)
 
-	near, far := openTun(t, a.Host, nearEnd), openTun(t, remote, farEnd)
-	// The wrappers keep io.Copy to one packet a write.
-	go io.Copy(struct{ io.Writer }{near}, struct{ io.Reader }{far})
-	go io.Copy(struct{ io.Writer }{far}, struct{ io.Reader }{near})
+	tunnel := a.Host.Tunnel(remote, rig.Faults{})
 
-	for i := range farEnd {
-		url := "http://" + rig.Addr(farEnd[i].Addr(), 80)
+	for i, far := range tunnel.Far {
+		url := "http://" + rig.Addr(far, 80)
 		wantGuarded(t, a, url)
-		rig.Equal(t, "the server's view", a.Get(url, rig.NewTrace()).Body, nearEnd[i].Addr().String())
+		rig.Equal(t, "the server's view", a.Get(url, rig.NewTrace()).Body, tunnel.Near[i].String())
 	}
 }
 
@@ -70,25 +65,6 @@ func linkNamed(t *testing.T, host *rig.Host, name string) netlink.Link {
 	link, err := host.Netlink.LinkByName(name)
 	rig.Check(t, err)
 	return link
-}
-
-func openTun(t *testing.T, host *rig.Host, addrs []netip.Prefix) *os.File {
-	t.Helper()
-	tun := &netlink.Tuntap{
-		LinkAttrs: netlink.LinkAttrs{Name: "tun0"},
-		Mode:      netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1, NonPersist: true,
-	}
-	rig.Check(t, host.Do(func() error { return host.Netlink.LinkAdd(tun) }))
-	t.Cleanup(func() { tun.Fds[0].Close() })
-	rig.Check(t, host.Netlink.LinkSetUp(tun))
-	for _, addr := range addrs {
-		rig.Check(t, host.Netlink.AddrAdd(tun, &netlink.Addr{IPNet: sandbox.IPNet(addr), Flags: unix.IFA_F_NODAD}))
-		rig.Eventually(t, "the address is local", func() bool {
-			routes, err := host.Netlink.RouteGet(addr.Addr().AsSlice())
-			return err == nil && routes[0].Type == unix.RTN_LOCAL
-		})
-	}
-	return tun.Fds[0]
 }
 
 // addForeignFilter attaches another program's filter to the egress of eth0. Like
@@ -179,38 +155,4 @@ func TestAFunctionGainsNothingBySettingOurMark(t *testing.T) {
 		rig.Refused(t, reply)
 	}
 	rig.Equal(t, "requests upstream", api.Requests(), 4)
-}
-
-func TestDeletedRulesAndRoutesAreRestored(t *testing.T) {
-	t.Parallel()
-	node := rig.NewNode(t)
-	api := node.Remote().Serve(80, nil)
-	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	node.Start()
-	a := node.Container("/fn/a")
-	wantGuarded(t, a, api.URL)
-	wantGuarded(t, a, api.URL6)
-	guarded := a.Host.State()
-
-	// As systemd-networkd does to rules and routes that it did not make.
-	deleted := 0
-	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
-		rules, err := a.Host.Netlink.RuleList(family)
-		rig.Check(t, err)
-		for _, rule := range rules {
-			if rule.Mark == 0 {
-				continue
-			}
-			routes, err := a.Host.Netlink.RouteListFiltered(family, &netlink.Route{Table: rule.Table}, netlink.RT_FILTER_TABLE)
-			rig.Check(t, err)
-			rig.Check(t, a.Host.Netlink.RuleDel(&rule))
-			rig.Check(t, a.Host.Netlink.RouteDel(&routes[0]))
-			deleted++
-		}
-	}
-	rig.Equal(t, "rules deleted", deleted, 2)
-
-	rig.Await(t, "changes", func() string { return guarded.Changes(a.Host.State()) }, "")
-	wantGuarded(t, a, api.URL)
-	wantGuarded(t, a, api.URL6)
 }

@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -20,8 +21,15 @@ func TestASysctlThatIsResetIsRestored(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	node.Start()
 
-	rig.Check(t, node.Sysctl("ipv4/conf/lo/accept_local", "0"))
+	for _, name := range []string{"ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet"} {
+		rig.Check(t, node.Sysctl(name, "0"))
+	}
 
+	rig.Eventually(t, "the settings are back", func() bool {
+		now := node.Host.State()
+		return slices.Contains(now, "/proc/sys/net/ipv4/conf/lo/accept_local = 1") &&
+			slices.Contains(now, "/proc/sys/net/ipv4/conf/lo/route_localnet = 1")
+	})
 	wantGuarded(t, node.Function("/fn/a"), api.URL)
 }
 
@@ -43,12 +51,12 @@ func TestAnAgentWhoseStateIsDeletedGoesOnGuarding(t *testing.T) {
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	// Whether accept_local and a clsact qdisc are ours, only the state could tell.
+	// Whether the sysctls and a clsact qdisc are ours, only the state could tell.
 	ours := func() bool {
-		return regexp.MustCompile("9464|egress_guard").MatchString(strings.Join(node.Host.State(), "\n"))
+		return regexp.MustCompile("(?m)^(program|filter) |egress_guard").MatchString(strings.Join(node.Host.State(), "\n"))
 	}
 	agent := node.Start()
-	rig.Equal(t, "rules and tables of ours", ours(), true)
+	rig.Equal(t, "programs and tables of ours", ours(), true)
 
 	for _, name := range []string{"bpf/v1", "namespaces"} {
 		rig.Check(t, os.RemoveAll(filepath.Join(node.StateDir, name)))
@@ -56,7 +64,7 @@ func TestAnAgentWhoseStateIsDeletedGoesOnGuarding(t *testing.T) {
 
 	wantGuarded(t, node.Function("/fn/a"), api.URL)
 	agent.Stop()
-	rig.Equal(t, "rules and tables of ours", ours(), false)
+	rig.Equal(t, "programs and tables of ours", ours(), false)
 }
 
 func TestAnAgentWhoseCgroupRootIsRemovedExits(t *testing.T) {

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"net/http"
 	"net/netip"
 	"testing"
 
@@ -149,20 +148,5 @@ func TestSkipAndOnly(t *testing.T) {
 			wantUnguarded(t, f, server.URL)
 			wantUnguarded(t, f, server.URL6)
 		}
-	}
-}
-
-func TestAConnectionOlderThanThePolicyKeepsWorking(t *testing.T) {
-	t.Parallel()
-	node := rig.NewNode(t)
-	api := node.Remote().Serve(80, nil)
-	a := node.Container("/fn/a")
-	old := a.Open(api.Addr)
-	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	node.Start()
-
-	wantGuarded(t, a, api.URL)
-	for range 3 {
-		rig.Equal(t, "status on the old connection", old.Get("/", rig.Untraced).Status, http.StatusOK)
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -68,13 +67,10 @@ func TestTheEndOfAnIdleConnectionIsPassedOnAsItIs(t *testing.T) {
 func TestKeepaliveEndsOnlyAConnectionWhoseFarEndHasVanished(t *testing.T) {
 	t.Parallel()
 	w := newWiretap(t, "--tcp-keepalive", "1s")
-	healthyClient, healthyServer := w.connect()
-	healthyClient.say(healthyServer, plainGet)
-	healthyServer.say(healthyClient, plainOK)
+	healthyClient, healthyServer := w.connectRelayed()
 
 	const doomedPort = 8080
-	doomed := w.function.Open(w.remote.Serve(doomedPort, nil).Addr)
-	rig.Equal(t, "status", doomed.Get("/", rig.NewTrace()).Status, http.StatusOK)
+	doomed := w.function.Open(w.remote.Serve(doomedPort, nil).Addr).Relay()
 	rig.Check(t, doomed.SetKeepAlive(false))
 	addChain(t, w.remote, filterInput, append(nftToPort(doomedPort), nftDrop...))
 
@@ -161,35 +157,4 @@ func TestUnusualSocketsWorkAndAreCharged(t *testing.T) {
 	rig.Equal(t, "address seen", a.Get(api.URL, rig.NewTrace(), rig.Source(a.Host.IP, 4321)).Body, a.Host.IP.String())
 	bound := a.Get("http://127.0.0.1:8080", rig.NewTrace(), rig.Source(netip.MustParseAddr("127.0.0.9"), 0))
 	rig.Equal(t, "address seen", bound.Body, "127.0.0.9")
-}
-
-func TestADirectConnectionToTheAgentsPortGoesNowhere(t *testing.T) {
-	t.Parallel()
-	w := newWiretap(t)
-	w.spend()
-	connections := w.agent.Metric("egress_guard_connections_total")
-	ports := w.function.Host.Sockets(netlink.TCP_LISTEN) // the function has none of its own
-	if len(ports) == 0 {
-		t.Fatal("the agent has no listener in the container")
-	}
-
-	for _, f := range []*rig.Function{w.function, w.function.Sibling("/other")} {
-		for _, port := range ports {
-			conn, err := f.TryDial(rig.Context(t), "tcp", port.String())
-			if err != nil {
-				continue // refused, or reset already
-			}
-			client := newWireEnd(t, conn.(*net.TCPConn))
-			io.WriteString(client, "GET / HTTP/1.1\r\nHost: "+w.remote.Addr(wiretapPort)+"\r\n\r\n")
-			if got, err := io.ReadAll(client); len(got) > 0 || os.IsTimeout(err) {
-				t.Errorf("%s read %q from %s, and then: %v", f.Cgroup, got, port, err)
-			}
-			client.Close()
-		}
-	}
-
-	rig.Equal(t, "connections served", w.agent.Metric("egress_guard_connections_total"), connections)
-	// Had anything been dialled, it would be the next to be accepted.
-	client, server := w.connect()
-	client.say(server, "\x00next")
 }

@@ -28,7 +28,7 @@ func TestUpgradesUnderLoad(t *testing.T) {
 
 	load := rig.StartLoad(t, budget, map[*rig.Function][]string{host: {api.URL, api.URL6}, container: {api.URL, api.URL6}})
 	for range upgrades {
-		idle, busy := container.Open(api.Addr), host.Open(api.Addr)
+		idle, busy := container.Open(api.Addr).Relay(), host.Open(api.Addr).Relay()
 		idle.Get("/", trickled)
 		response := busy.Begin("/pause", rig.NewTrace())
 
@@ -126,11 +126,10 @@ type draining struct {
 	response *http.Response
 }
 
-// beginDrain starts a response through agent, calls leave, and returns once the
+// beginDrain starts a response that agent relays, calls leave, and returns once the
 // agent has begun to end connections.
 func beginDrain(agent *rig.Agent, f *rig.Function, api pausingServer, leave func()) draining {
-	idle, busy := f.Open(api.Addr), f.Open(api.Addr)
-	idle.Get("/", rig.NewTrace())
+	idle, busy := f.Open(api.Addr).Relay(), f.Open(api.Addr).Relay()
 	d := draining{agent, busy, busy.Begin("/pause", rig.NewTrace())}
 	leave()
 	idle.AwaitEnd()
@@ -143,6 +142,19 @@ func (d draining) finish(t *testing.T, api pausingServer) {
 	api.finish(t, d.response)
 	d.busy.Close()
 	d.agent.Success()
+}
+
+func TestASuccessorsLongerDrainTimeoutCounts(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := servePausing(node.Remote())
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	first := node.Start("--drain-timeout", "100ms")
+
+	// An idle connection is closed after a quiet that is far longer than 100 ms.
+	d := beginDrain(first, node.Container("/fn/a"), api, func() { node.Launch("--drain-timeout", "1h") })
+
+	d.finish(t, api)
 }
 
 func TestAgentsThatOverlapInAnyOrderLeaveTheLastInCharge(t *testing.T) {

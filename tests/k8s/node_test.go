@@ -61,7 +61,7 @@ func (c cluster) nodeState() string {
 	}
 	for _, pid := range c.processes("function") {
 		state := c.run(fmt.Sprintf("nsenter --net=/proc/%d/ns/net sh -c", pid), `set -e
-			ip -4 rule; ip -6 rule; cat /proc/sys/net/ipv4/conf/lo/accept_local
+			ip -4 rule; ip -6 rule; cat /proc/sys/net/ipv4/conf/lo/accept_local /proc/sys/net/ipv4/conf/lo/route_localnet
 			{ ip route show table all; tc qdisc; nft list tables; } | grep -E 'local default|clsact|egress' || true`)
 		lines = append(lines, fmt.Sprint(pid, strings.Fields(state)))
 	}

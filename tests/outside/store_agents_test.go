@@ -202,6 +202,51 @@ func TestStoreFailuresFailNoRequest(t *testing.T) {
 	}
 }
 
+func TestASlowStoreStallsOnlyTheRequestsThatNeedIt(t *testing.T) {
+	t.Parallel()
+	const waiting = 200
+	network := rig.NewNetwork(t)
+	r := startRedis(t, network.Remote(), 6379)
+	node, remote := network.Node(), network.Remote()
+	billing, other := remote.Serve(80, nil), remote.Serve(81, tellUploadSize)
+	node.Policy("all.yaml", "cgroup: /fn/*\nrules: [{matches: /billing, ttl: 3600, budget: {local: 150, global: 0}}]")
+	a, neighbour := node.Function("/fn/a"), node.Function("/fn/neighbour")
+	agent := node.Start("--store", r.url(), "--store-timeout", "1h")
+	agent.AwaitMetric(1, "egress_guard_store_up")
+
+	r.Signal(syscall.SIGSTOP)
+	var calls sync.WaitGroup
+	var admitted atomic.Int64
+	defer calls.Wait()
+	defer r.Signal(syscall.SIGCONT)
+	trace := rig.NewTrace()
+	for range waiting {
+		calls.Go(func() {
+			switch reply, err := a.TryGet(billing.URL+"/billing", trace); {
+			case err == nil && reply.Status == http.StatusOK:
+				admitted.Add(1)
+			case err != nil || reply.Status != http.StatusTooManyRequests:
+				t.Errorf("a call that waited: %+v, %v", reply, err)
+			}
+		})
+	}
+	rig.Await(t, "open connections", agent.OpenConnections, waiting)
+	rig.Eventually(t, "TCP sends the held requests again", func() bool { return node.TCPCounter("TCPTimeouts") >= waiting })
+
+	// No rule matches these, so they need only the agent.
+	for _, f := range []*rig.Function{neighbour, a} {
+		rig.Equal(t, "admitted meanwhile", f.Admitted(20, other.URL, rig.NewTrace()), 20)
+	}
+	rig.Equal(t, "requests that passed undecided", billing.Requests(), 0)
+
+	r.Signal(syscall.SIGCONT)
+	calls.Wait()
+	rig.Equal(t, "admitted", admitted.Load(), 150)
+	rig.Equal(t, "requests upstream", billing.Requests(), 150)
+	rig.Equal(t, "allowed", agent.Requests("/fn/a", "allowed"), 150)
+	rig.Equal(t, "refused", agent.Requests("/fn/a", "refused"), waiting-150)
+}
+
 func TestStoreMayComeAfterTheAgent(t *testing.T) {
 	t.Parallel()
 	network := rig.NewNetwork(t)

@@ -165,6 +165,12 @@ func (a *Agent) Requests(function, decision string) int {
 	return a.Metric("egress_guard_requests_total", "function="+function, "decision="+decision)
 }
 
+// OpenConnections returns how many connections of all functions have a slot.
+func (a *Agent) OpenConnections() int {
+	a.t.Helper()
+	return a.Metric("egress_guard_open_connections")
+}
+
 // Descriptors returns how many descriptors the process has open.
 func (p *Process) Descriptors() int {
 	p.t.Helper()

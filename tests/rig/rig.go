@@ -18,7 +18,8 @@
 // removed when the test ends, and a failed test prints what its processes wrote.
 //
 // The binary is built once per run, or taken from $EGRESS_GUARD_TEST_BINARY.
-// Go's test cache cannot see it, so pass -count=1. Under emulation, set
+// The last release is built by make, or taken from $EGRESS_GUARD_TEST_RELEASED.
+// Go's test cache cannot see them, so pass -count=1. Under emulation, set
 // $EGRESS_GUARD_TEST_SLOW=1 for smaller counts and longer waits.
 package rig
 

@@ -50,6 +50,21 @@ func (s *Session) Get(path string, trace Trace) Reply {
 	return Reply{response.StatusCode, response.Header, string(body)}
 }
 
+// Relay makes the agent stand in the connection, and returns the session. It
+// spends a new trace, since a refusal is a takeover.
+func (s *Session) Relay() *Session {
+	s.t.Helper()
+	const mostRequests = 100
+	trace := NewTrace()
+	for range mostRequests {
+		if s.Get("/", trace).Status == http.StatusTooManyRequests {
+			return s
+		}
+	}
+	s.t.Fatalf("none of %d requests of one trace was refused", mostRequests)
+	return nil
+}
+
 // AwaitEnd waits for the peer to end the connection, and returns how it did:
 // io.EOF or a reset.
 func (s *Session) AwaitEnd() error {

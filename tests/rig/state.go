@@ -203,17 +203,7 @@ func (h *Host) Links() int {
 // that the process holds.
 func (p *Process) MapEntries() (entries int) {
 	p.t.Helper()
-	files, err := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", p.PID))
-	Check(p.t, err)
-	seen := map[ebpf.MapID]bool{}
-	for _, file := range files {
-		info, _ := os.ReadFile(file) // it may have been closed since
-		_, rest, _ := strings.Cut(string(info), "\nmap_id:")
-		var id ebpf.MapID
-		if _, err := fmt.Sscan(rest, &id); err != nil || seen[id] {
-			continue
-		}
-		seen[id] = true
+	for _, id := range p.Maps() {
 		m, err := ebpf.NewMapFromID(id)
 		if errors.Is(err, os.ErrNotExist) {
 			continue
@@ -226,10 +216,35 @@ func (p *Process) MapEntries() (entries int) {
 		}
 		Check(p.t, m.Close())
 	}
-	if len(seen) == 0 {
-		p.t.Fatalf("process %d holds no eBPF map", p.PID)
-	}
 	return entries
+}
+
+// Maps returns the eBPF maps that the process holds.
+func (p *Process) Maps() []ebpf.MapID { p.t.Helper(); return heldIDs[ebpf.MapID](p, "map_id") }
+
+// Programs returns the eBPF programs that the process holds, itself or through a link.
+func (p *Process) Programs() []ebpf.ProgramID {
+	p.t.Helper()
+	return heldIDs[ebpf.ProgramID](p, "prog_id")
+}
+
+// heldIDs returns the values of one field of the process's descriptors.
+func heldIDs[ID ~uint32](p *Process, field string) (ids []ID) {
+	p.t.Helper()
+	files, err := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", p.PID))
+	Check(p.t, err)
+	for _, file := range files {
+		info, _ := os.ReadFile(file) // it may have been closed since
+		_, rest, _ := strings.Cut(string(info), "\n"+field+":")
+		var id ID
+		if _, err := fmt.Sscan(rest, &id); err == nil && !slices.Contains(ids, id) {
+			ids = append(ids, id)
+		}
+	}
+	if len(ids) == 0 {
+		p.t.Fatalf("no descriptor of process %d has a %s", p.PID, field)
+	}
+	return ids
 }
 
 // TCPCounter returns one of the host's TcpExt counters, such as TCPSynRetrans.

@@ -20,12 +20,13 @@ EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
   --copy FILE       copy a program to /run/vm/bin, which is in memory and first
                     on PATH; may be repeated
   --env NAME=VALUE  set a variable; may be repeated
+  --module NAME     load a module that nothing loads on demand; may be repeated
   --systemd         make systemd process 1, with no units but those that COMMAND
                     puts in /run/vm/units
 END
 }
 
-kernel=6.12 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=()
+kernel=6.12 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=() modules=()
 while [[ ${1-} == -* ]]; do
 	case $1 in
 	--kernel) kernel=$2 ;;
@@ -35,6 +36,7 @@ while [[ ${1-} == -* ]]; do
 	--share) shares+=("$(realpath -e "$2")") ;;
 	--copy) copies+=("$(realpath -es "$2")") ;;
 	--env) variables+=("$2") ;;
+	--module) modules+=("$2") ;;
 	--systemd) systemd=true && shift && continue ;;
 	-h | --help) usage && exit ;;
 	--) shift && break ;;
@@ -75,6 +77,7 @@ export_dir job "$job"
 {
 	echo 'set -e; PATH=/usr/sbin:/usr/bin:/sbin:/bin'
 	echo "mkdir -p /lib/modules; /run/vm/busybox mount --bind ${kernel_dir@Q}/modules /lib/modules"
+	((${#modules[@]} == 0)) || echo "modprobe -a ${modules[*]@Q}"
 	for i in "${!shares[@]}"; do
 		export_dir "share$i" "${shares[i]}"
 		echo "/run/vm/busybox mount -t 9p -o trans=virtio,msize=512000,cache=mmap share$i ${shares[i]@Q}"

@@ -1,16 +1,19 @@
 #!/usr/bin/env bash
 # Runs bin/e2e.test against bin/egress-guard on each kernel, side by side; make
-# test-vm builds both. 6.1 has only clsact, and 6.12 has TCX. Arguments go to the
-# test binary.
+# test-vm builds both, and the last release. 6.1 has only clsact, and 6.12 has
+# TCX. Arguments go to the test binary.
 set -euo pipefail
 cd "$(dirname "$0")/../e2e"
 
 read -ra kernels <<<"${KERNELS:-6.1 6.12}"
+released=${EGRESS_GUARD_TEST_RELEASED:?run this through make test-vm}
 
 suite() {
 	../vm/run.sh --kernel "$kernel" --memory 4G --timeout 41m \
 		--copy ../../bin/e2e.test --copy ../../bin/egress-guard \
 		--env EGRESS_GUARD_TEST_BINARY=/run/vm/bin/egress-guard \
+		--copy "$released" --env "EGRESS_GUARD_TEST_RELEASED=/run/vm/bin/${released##*/}" \
+		--module br_netfilter \
 		e2e.test -test.timeout 40m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
 }
 

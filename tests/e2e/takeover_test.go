@@ -1,0 +1,192 @@
+package e2e
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/net/http2"
+	"golang.org/x/sys/unix"
+
+	"egress-guard/tests/rig"
+	"egress-guard/userspace/cli/sandbox"
+)
+
+func TestATakeoverLosesNothing(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	w.run("after a large response", takeoverAfterALargeResponse)
+	w.run("after a response without a body", takeoverAfterABodilessResponse)
+	w.run("behind a response in progress", takeoverBehindAResponse)
+	w.run("of an HTTP/2 server that speaks first", takeoverAfterAGreeting)
+	w.run("on lo", takeoverOnLoopback)
+	w.run("on a veth and a tun", takeoverOnDevices)
+	w.run("through NAT", takeoverThroughNAT)
+	w.run("through NAT on a bridge", takeoverOnABridge)
+}
+
+func takeoverAfterALargeResponse(t *testing.T, w *wiretap) {
+	spent, size := w.spentTrace(), rig.Scale(8<<20, 256<<10)
+	for name, response := range map[string]string{
+		"sized":        framing(sized).response(decoys(size)),
+		"one chunk":    framing(chunked).response(decoys(size)),
+		"large chunks": framing(chunked).response(slices.Repeat([]string{decoys(32 << 10)}, size/(32<<10))...),
+		"small chunks": framing(chunked).response(slices.Repeat([]string{decoy}, size/len(decoy))...),
+		"a trailer":    strings.TrimSuffix(framing(chunked).response(decoys(size)), "\r\n") + "Digest: none\r\n\r\n",
+	} {
+		t.Log(name)
+		client, server := w.connect()
+		client.say(server, tracedGet(rig.NewTrace()))
+		server.say(client, response)
+		client.wantRefused(server, spent)
+	}
+}
+
+func takeoverAfterABodilessResponse(t *testing.T, w *wiretap) {
+	spent := w.spentTrace()
+	for _, c := range []struct{ method, response string }{
+		{"HEAD", "HTTP/1.1 200 OK\r\nContent-Length: 1000\r\n\r\n"},
+		{"HEAD", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"},
+		{"GET", "HTTP/1.1 304 Not Modified\r\nContent-Length: 1000\r\n\r\n"},
+		{"GET", "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n"},
+		{"GET", "HTTP/1.1 204 No Content\r\nSet-Cookie: " + strings.Repeat("x", 20<<10) + "\r\n\r\n"},
+	} {
+		t.Logf("%s, %.60q", c.method, c.response)
+		client, server := w.connect()
+		client.say(server, tracedRequest(c.method, rig.NewTrace(), ""))
+		server.say(client, c.response)
+		client.wantRefused(server, spent)
+	}
+}
+
+func takeoverBehindAResponse(t *testing.T, w *wiretap) {
+	spent := w.spentTrace()
+	for name, frame := range framings {
+		response := frame.response(decoys(3000), decoys(3000))
+		head := strings.Index(response, "\r\n\r\n") + 4
+		falseEnd := head + strings.Index(response[head:], decoy) + len(decoy)
+		for _, cut := range []int{0, 5, head - 1, head, head + 1, falseEnd, len(response) - 3, len(response) - 1} {
+			t.Logf("%s, after %d of %d bytes", name, cut, len(response))
+			client, server := w.connect()
+			client.say(server, tracedGet(rig.NewTrace()))
+			server.say(client, response[:cut])
+			refused := w.agent.Requests("a", "refused")
+
+			client.send(tracedGet(spent))
+			w.agent.AwaitMetric(refused+1, "egress_guard_requests_total", "decision=refused")
+
+			server.say(client, response[cut:])
+			client.wantStatus(http.StatusTooManyRequests)
+			client.call(server, rig.NewTrace())
+			rig.Equal(t, "refused", w.agent.Requests("a", "refused"), refused+1)
+		}
+	}
+}
+
+// greeted is a connection whose first bytes have been waited for.
+type greeted struct{ *wireEnd }
+
+func (g greeted) Read(p []byte) (int, error) { return g.in.Read(p) }
+
+func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
+	client, server := w.connect()
+	go new(http2.Server).ServeConn(server.TCPConn, &http2.ServeConnOpts{Handler: swallowBody})
+	_, err := client.in.Peek(1)
+	rig.Check(t, err)
+
+	transport := &http.Transport{
+		Protocols:   new(http.Protocols),
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return greeted{client}, nil },
+	}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	for range 2 {
+		wantTwoPass(t, &http.Client{Transport: transport, Timeout: rig.Patience}, "http://api/")
+	}
+	rig.Equal(t, "HTTP/2 connections", w.agent.Metric("egress_guard_connections_total", "protocol=http2"), 1)
+}
+
+// wantTakeover checks that a connection to each address carries large messages
+// both before and after a refusal, and then ends cleanly.
+func wantTakeover(t *testing.T, f *rig.Function, listener net.Listener, addresses ...string) {
+	t.Helper()
+	body := decoys(rig.Scale(1<<20, 100<<10))
+	for _, address := range addresses {
+		t.Log(address)
+		client, server := wire(t, f, address, listener)
+		client.say(server, framing(chunked).request(body))
+		server.say(client, framing(sized).response(body))
+
+		client.wantCharged(server)
+
+		client.say(server, framing(sized).request(body))
+		server.say(client, framing(chunked).response(body))
+		rig.Check(t, client.CloseWrite())
+		server.wantEnd(io.EOF)
+		server.Close()
+		client.wantEnd(io.EOF)
+	}
+}
+
+func takeoverOnLoopback(t *testing.T, w *wiretap) {
+	host := w.function.Host
+	wantTakeover(t, w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
+	// A sidecar is in a guarded cgroup itself.
+	wantTakeover(t, w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
+}
+
+func takeoverOnDevices(t *testing.T, w *wiretap) {
+	tunnel := w.function.Host.Tunnel(w.remote, rig.Faults{})
+	wantTakeover(t, w.function, w.listener, w.remote.Addr(wiretapPort), w.remote.Addr6(wiretapPort),
+		rig.Addr(tunnel.Far[0], wiretapPort), rig.Addr(tunnel.Far[1], wiretapPort))
+}
+
+// services returns the addresses of a service that only DNAT can make answer.
+func services(port int) []string {
+	return []string{rig.Addr(rig.Silent, port), rig.Addr(rig.Silent6, port)}
+}
+
+func takeoverThroughNAT(t *testing.T, w *wiretap) {
+	f := w.node.Container("/fn/a")
+	far, masked, near := w.remote.Listen(8080), w.remote.Listen(8081), f.Host.Listen(8082)
+	for _, ips := range [][2]netip.Addr{{f.Host.IP, w.remote.IP}, {f.Host.IP6, w.remote.IP6}} {
+		addChain(t, f.Host, natOutput,
+			nftTranslate(80, expr.NATTypeDestNAT, ips[1], 8080, 8080),
+			nftTranslate(81, expr.NATTypeDestNAT, ips[1], 8081, 8081),
+			nftTranslate(82, expr.NATTypeDestNAT, ips[0], 8082, 8082))
+		addChain(t, f.Host, natPostrouting, nftTranslate(8081, expr.NATTypeSourceNAT, ips[0], 2000, 2999))
+	}
+
+	wantTakeover(t, f, far, services(80)...)
+	wantTakeover(t, f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
+	wantTakeover(t, f, masked, services(81)...)
+	wantTakeover(t, f, near, services(82)...)
+}
+
+// Where br_netfilter is loaded, it is on in every new namespace. It undoes the
+// NAT of a reply before the bridge's own device sees the packet.
+func takeoverOnABridge(t *testing.T, w *wiretap) {
+	f := w.node.Container("/fn/a")
+	rig.Check(t, sandbox.Connect(
+		sandbox.End{Host: f.Host.Host, Interface: "port"},
+		sandbox.End{Host: w.remote.Host, Interface: "bridged"},
+	))
+	rig.Check(t, f.Host.Netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br0", TxQLen: -1}}))
+	bridge, peer := linkNamed(t, f.Host, "br0"), linkNamed(t, w.remote, "bridged")
+	rig.Check(t, f.Host.Netlink.LinkSetMaster(linkNamed(t, f.Host, "port"), bridge))
+	rig.Check(t, f.Host.Netlink.LinkSetUp(bridge))
+	for i, far := range farEnd {
+		rig.Check(t, f.Host.Netlink.AddrAdd(bridge, &netlink.Addr{IPNet: sandbox.IPNet(nearEnd[i]), Flags: unix.IFA_F_NODAD}))
+		rig.Check(t, w.remote.Netlink.AddrAdd(peer, &netlink.Addr{IPNet: sandbox.IPNet(far), Flags: unix.IFA_F_NODAD}))
+		addChain(t, f.Host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, far.Addr(), wiretapPort, wiretapPort))
+		addChain(t, f.Host, natPostrouting, nftTranslate(wiretapPort, expr.NATTypeSourceNAT, nearEnd[i].Addr(), 2000, 2999))
+	}
+
+	wantTakeover(t, f, w.listener, services(80)...)
+}
