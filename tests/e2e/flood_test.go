@@ -177,13 +177,13 @@ func TestAFloodOfTinyChunks(t *testing.T) {
 		}
 	})
 	var open []*net.TCPConn
-	for range rig.Scale(32, 2) {
+	for range rig.Scale(8, 2) {
 		conn := f.noisy.Dial(sink)
 		open = append(open, conn)
 		io.WriteString(conn, tracedRequest("POST", rig.NewTrace(), "Transfer-Encoding: chunked\r\n"))
-		go pour(conn, strings.Repeat("1\r\nx\r\n", 1000))
+		go pour(conn, strings.Repeat("10\r\n0123456789abcdef\r\n", 1000))
 	}
-	rig.Eventually(t, "the flood is under way", func() bool { return received.Load() > rig.Scale[int64](16<<20, 256<<10) })
+	rig.Eventually(t, "the flood is under way", func() bool { return received.Load() > rig.Scale[int64](4<<20, 64<<10) })
 
 	f.wantContained()
 

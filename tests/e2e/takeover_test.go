@@ -90,26 +90,49 @@ func takeoverBehindAResponse(t *testing.T, w *wiretap) {
 	}
 }
 
-// greeted is a connection whose first bytes have been waited for.
-type greeted struct{ *wireEnd }
+// peeked is a connection whose Read also gives the bytes that were peeked at.
+type peeked struct{ *wireEnd }
 
-func (g greeted) Read(p []byte) (int, error) { return g.in.Read(p) }
+func (p peeked) Read(buffer []byte) (int, error) { return p.in.Read(buffer) }
+
+// greetAndServe is an HTTP/2 server that sends its settings before it has heard
+// from the client, and answers every request with 200.
+func greetAndServe(conn net.Conn) {
+	const status200 = 0x88 // in HPACK's static table
+	framer := http2.NewFramer(conn, conn)
+	framer.WriteSettings(http2.Setting{ID: http2.SettingMaxConcurrentStreams, Val: 100})
+	io.CopyN(io.Discard, conn, int64(len(http2.ClientPreface)))
+	for frame, err := framer.ReadFrame(); err == nil; frame, err = framer.ReadFrame() {
+		switch frame := frame.(type) {
+		case *http2.SettingsFrame:
+			if !frame.IsAck() {
+				framer.WriteSettingsAck()
+			}
+		case *http2.HeadersFrame:
+			framer.WriteHeaders(http2.HeadersFrameParam{StreamID: frame.StreamID, BlockFragment: []byte{status200}, EndHeaders: true, EndStream: true})
+		}
+	}
+}
 
 func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
-	client, server := w.connect()
-	go new(http2.Server).ServeConn(server.TCPConn, &http2.ServeConnOpts{Handler: swallowBody})
-	_, err := client.in.Peek(1)
-	rig.Check(t, err)
-
-	transport := &http.Transport{
-		Protocols:   new(http.Protocols),
-		DialContext: func(context.Context, string, string) (net.Conn, error) { return greeted{client}, nil },
+	// The greeting reaches the client before the takeover, or is still on its way.
+	for _, waits := range []bool{true, false} {
+		client, server := w.connect()
+		go greetAndServe(server.TCPConn)
+		if waits {
+			_, err := client.in.Peek(1)
+			rig.Check(t, err)
+		}
+		transport := &http.Transport{
+			Protocols:   new(http.Protocols),
+			DialContext: func(context.Context, string, string) (net.Conn, error) { return peeked{client}, nil },
+		}
+		transport.Protocols.SetUnencryptedHTTP2(true)
+		for range 2 {
+			wantTwoPass(t, &http.Client{Transport: transport, Timeout: rig.Patience}, "http://api/")
+		}
 	}
-	transport.Protocols.SetUnencryptedHTTP2(true)
-	for range 2 {
-		wantTwoPass(t, &http.Client{Transport: transport, Timeout: rig.Patience}, "http://api/")
-	}
-	rig.Equal(t, "HTTP/2 connections", w.agent.Metric("egress_guard_connections_total", "protocol=http2"), 1)
+	rig.Equal(t, "HTTP/2 connections", w.agent.Metric("egress_guard_connections_total", "protocol=http2"), 2)
 }
 
 // wantTakeover checks that a connection to each address carries large messages

@@ -38,7 +38,7 @@ type Tunnel struct {
 
 // tunnelQueue is how many packets may wait in a device, and again on their way.
 // It is so large that a burst loses none.
-const tunnelQueue = 1 << 15
+const tunnelQueue = 1 << 14
 
 // Tunnel joins the host to another. Each host can have one tunnel.
 func (h *Host) Tunnel(far *Host, faults Faults) *Tunnel {
