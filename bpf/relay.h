@@ -120,7 +120,7 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 lin
 	end = bpf_map_lookup_elem(&ends, &key);
 	if (!end || !(relay = bpf_map_lookup_elem(&relays, &end->socket)))
 		return NULL;
-	if (p->flags & TCP_SYN)
+	if ((p->flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
 		relay->ended = true;
 	*sender = end->sender;
 	return relay->ended ? NULL : relay;

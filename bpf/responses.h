@@ -107,14 +107,14 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 	}
 
 	if (!agent_alive()) {
-		if (kind != RECORD_WITHHELD || slot->mode == MODE_RELAYED)
-			return kind == RECORD_WITHHELD ? REFUSE : ALLOW;
-		slot->mode = MODE_LOST; // nobody is going to take it over
-		return ALLOW;
+		if (slot->mode == MODE_RELAYED)
+			return REFUSE;
+		if (kind == RECORD_WITHHELD)
+			slot->mode = MODE_LOST; // nobody is going to take it over
+		return ALLOW; // the next agent finds out what it has missed
 	}
-	// If there is no room, the agent notices the gap, and the server repeats what was withheld.
-	report(skb, c, p, kind, length, urgent);
-	return kind == RECORD_WITHHELD ? REFUSE : ALLOW;
+	// If there is no room for a copy, the server is made to slow down, and to repeat it.
+	return report(skb, c, p, kind, length, urgent) && kind == RECORD_COPY ? ALLOW : REFUSE;
 }
 
 SEC("cgroup_skb/ingress")
