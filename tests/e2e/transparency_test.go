@@ -129,6 +129,9 @@ func burstOfConnectsSucceeds(t *testing.T, w *wiretap) {
 	tunnel := w.function.Host.Tunnel(w.remote, rig.Faults{Delay: 50 * time.Millisecond})
 	allowed := w.agent.Requests("a", "allowed")
 
+	// No handshake ends before the last has begun, however slow the machine is.
+	resume := tunnel.Pause()
+	defer resume()
 	var calls errgroup.Group
 	for range count {
 		calls.Go(func() error {
@@ -136,6 +139,8 @@ func burstOfConnectsSucceeds(t *testing.T, w *wiretap) {
 			return err
 		})
 	}
+	rig.Await(t, "sockets connecting", func() int { return connecting(w.function.Host) }, count)
+	resume()
 
 	rig.Check(t, calls.Wait())
 	rig.Equal(t, "requests upstream", api.Requests(), count)

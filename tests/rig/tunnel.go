@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -34,6 +35,7 @@ type Tunnel struct {
 	Lost, Reordered, Duplicated atomic.Int64
 
 	faults Faults
+	paused sync.RWMutex
 }
 
 // tunnelQueue is how many packets may wait in a device, and again on their way.
@@ -52,6 +54,12 @@ func (h *Host) Tunnel(far *Host, faults Faults) *Tunnel {
 	go tunnel.carry(nearDevice, farDevice, rand.New(rand.NewPCG(faults.Seed, 0)))
 	go tunnel.carry(farDevice, nearDevice, rand.New(rand.NewPCG(faults.Seed, 1)))
 	return tunnel
+}
+
+// Pause keeps all packets back until resume is first called.
+func (t *Tunnel) Pause() (resume func()) {
+	t.paused.Lock()
+	return sync.OnceFunc(t.paused.Unlock)
 }
 
 func (h *Host) openTun(ips [2]netip.Addr) *os.File {
@@ -103,11 +111,13 @@ func (t *Tunnel) carry(from, to *os.File, random *rand.Rand) {
 		if err != nil {
 			return
 		}
+		t.paused.RLock()
+		data := slices.Clone(buffer[:size])
+		t.paused.RUnlock()
 		if random.Float64() < t.faults.Loss {
 			t.Lost.Add(1)
 			continue
 		}
-		data := slices.Clone(buffer[:size])
 		if random.Float64() < t.faults.Duplication {
 			t.Duplicated.Add(1)
 			sendLate(data)
