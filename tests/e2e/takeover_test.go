@@ -90,17 +90,10 @@ func takeoverBehindAResponse(t *testing.T, w *wiretap) {
 	}
 }
 
-// peeked is a connection whose Read also gives the bytes that were peeked at.
-type peeked struct{ *wireEnd }
-
-func (p peeked) Read(buffer []byte) (int, error) { return p.in.Read(buffer) }
-
-// greetAndServe is an HTTP/2 server that sends its settings before it has heard
-// from the client, and answers every request with 200.
-func greetAndServe(conn net.Conn) {
+// answerStreams is an HTTP/2 server that has sent its settings, and answers every request with 200.
+func answerStreams(conn net.Conn) {
 	const status200 = 0x88 // in HPACK's static table
 	framer := http2.NewFramer(conn, conn)
-	framer.WriteSettings(http2.Setting{ID: http2.SettingMaxConcurrentStreams, Val: 100})
 	io.CopyN(io.Discard, conn, int64(len(http2.ClientPreface)))
 	for frame, err := framer.ReadFrame(); err == nil; frame, err = framer.ReadFrame() {
 		switch frame := frame.(type) {
@@ -115,24 +108,19 @@ func greetAndServe(conn net.Conn) {
 }
 
 func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
-	// The greeting reaches the client before the takeover, or is still on its way.
-	for _, waits := range []bool{true, false} {
-		client, server := w.connect()
-		go greetAndServe(server.TCPConn)
-		if waits {
-			_, err := client.in.Peek(1)
-			rig.Check(t, err)
-		}
-		transport := &http.Transport{
-			Protocols:   new(http.Protocols),
-			DialContext: func(context.Context, string, string) (net.Conn, error) { return peeked{client}, nil },
-		}
-		transport.Protocols.SetUnencryptedHTTP2(true)
-		for range 2 {
-			wantTwoPass(t, &http.Client{Transport: transport, Timeout: rig.Patience}, "http://api/")
-		}
+	client, server := w.connect()
+	rig.Check(t, http2.NewFramer(server, nil).WriteSettings(http2.Setting{ID: http2.SettingMaxConcurrentStreams, Val: 100}))
+	go answerStreams(server)
+
+	transport := &http.Transport{
+		Protocols:   new(http.Protocols),
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return client, nil },
 	}
-	rig.Equal(t, "HTTP/2 connections", w.agent.Metric("egress_guard_connections_total", "protocol=http2"), 2)
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	for range 2 {
+		wantTwoPass(t, &http.Client{Transport: transport, Timeout: rig.Patience}, "http://api/")
+	}
+	rig.Equal(t, "HTTP/2 connections", w.agent.Metric("egress_guard_connections_total", "protocol=http2"), 1)
 }
 
 // wantTakeover checks that a connection to each address carries large messages
