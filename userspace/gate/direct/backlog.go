@@ -46,7 +46,7 @@ func (b *backlog) add(s packet.Segment, next uint32) bool {
 
 // from returns the held bytes from next on.
 func (b *backlog) from(next uint32) []byte {
-	if len(b.segments) == 0 {
+	if len(b.segments) == 0 || packet.After(next, b.end()) {
 		return nil
 	}
 	return b.data[next-b.seq:]

@@ -89,9 +89,10 @@ type Conn struct {
 	// The rest is not in the notes.
 	view     View
 	held     backlog
-	decision *decide.Decision // on the call at Next
+	pending  pending
+	refusal  *decide.Decision // of the call at Next
 	withheld []packet.Segment // the server's, for the proxy
-	header   packet.Segment   // of a held segment, from Settling on
+	header   packet.Segment   // of a held segment, from Deciding or Settling on
 	clock    uint32           // the function's latest timestamp, while Settling
 }
 
@@ -109,7 +110,7 @@ func Adopt(function, server uint32) Conn {
 
 // Busy reports whether the connection has state that its notes would lose.
 func (c *Conn) Busy() bool {
-	return c.Phase != Following || c.decision != nil || len(c.withheld) > 0 || c.responses.busy()
+	return c.Phase != Following || len(c.withheld) > 0 || c.responses.busy()
 }
 
 // Sent takes a segment of the function's that the kernel has held.
@@ -167,7 +168,8 @@ func (c *Conn) Withheld(h Host, s packet.Segment, view View) {
 // Decided takes the answer that Host.Decide did not have at once.
 func (c *Conn) Decided(h Host, d decide.Decision) {
 	if c.Phase == Deciding {
-		c.Phase, c.decision = Following, &d
+		c.Phase = Following
+		c.read(h, c.obey(h, d))
 		c.proceed(h)
 	}
 }
@@ -214,7 +216,7 @@ func (c *Conn) observe(h Host, view View) {
 // proceed goes as far as the held bytes allow, and ends each event.
 func (c *Conn) proceed(h Host) {
 	if c.Phase == Following {
-		c.read(h)
+		c.read(h, 0)
 	}
 	if c.Phase == Settling {
 		c.settle(h)

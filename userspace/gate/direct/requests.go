@@ -8,9 +8,20 @@ import (
 	"egress-guard/userspace/wire/http1"
 )
 
-// read moves Next over the held bytes until it has to wait, and releases them.
-func (c *Conn) read(h Host) {
+// pending is what is needed of the call at Next once it has been decided. With it a
+// late decision takes effect even if the call's segments have been dropped.
+type pending struct {
+	tls      bool
+	headSize int
+	body     http1.Body
+	asked    http1.Asked
+}
+
+// read moves Next over so many bytes that are allowed already, and then over the
+// held bytes until it has to wait. It releases all that Next has passed.
+func (c *Conn) read(h Host, allowed int) {
 	began := c.Next
+	c.Next += uint32(allowed)
 	data := c.held.from(c.Next)
 	for len(data) > 0 && c.Phase == Following {
 		n := c.step(h, data)
@@ -41,7 +52,6 @@ func (c *Conn) step(h Host, data []byte) int {
 		}
 		c.body = body
 		return n
-	case c.decision != nil: // the call that was decided comes first, whatever has happened since
 	case c.responses.endless():
 		c.leave(h, Free) // the server takes no more requests here
 		return 0
@@ -89,50 +99,52 @@ func (c *Conn) onRequest(h Host, req *http1.Request) int {
 		c.flags |= established
 		h.Count(decide.HTTP1)
 	}
-	if !c.allowed(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace}) {
+	c.pending = pending{headSize: req.Len, body: req.Body, asked: req.Asked()}
+	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace})
+}
+
+// onHello charges a TLS connection that is not inspected.
+func (c *Conn) onHello(h Host, data []byte) {
+	offer, err := hello.Parse(data)
+	switch {
+	case errors.Is(err, hello.ErrIncomplete):
+		c.Phase = Gathering
+	case err == nil && h.Inspects(offer.ServerName):
+		c.stumble()
+	default:
+		c.pending = pending{tls: true}
+		c.charge(h, Call{TLS: true, Host: []byte(offer.ServerName)})
+	}
+}
+
+// charge has the pending call decided, and returns how many bytes may pass.
+func (c *Conn) charge(h Host, call Call) int {
+	d, ok := h.Decide(call)
+	if !ok {
+		c.Phase = Deciding
+		c.keepHeader() // the held segments may be gone when the answer comes
+		return 0
+	}
+	return c.obey(h, d)
+}
+
+// obey acts on the decision on the pending call, and returns how many bytes may pass.
+func (c *Conn) obey(h Host, d decide.Decision) int {
+	switch {
+	case !d.Forward():
+		c.refusal = new(d)
+		c.beginSettling()
+		return 0
+	case c.pending.tls:
+		h.Count(decide.TLS)
+		c.Phase = Free
 		return 0
 	}
 	if c.withheld != nil { // the server has greeted in HTTP/2, and the function does not speak it
 		c.withheld = nil
 		h.Thaw()
 	}
-	c.body = req.Body
-	c.responses.expect(req.Asked(), c.view.Received)
-	return req.Len
-}
-
-// onHello charges a TLS connection that is not inspected, and sets it free.
-func (c *Conn) onHello(h Host, data []byte) {
-	offer, err := hello.Parse(data)
-	switch {
-	case errors.Is(err, hello.ErrIncomplete):
-		c.Phase = Gathering
-	case err == nil && c.decision == nil && h.Inspects(offer.ServerName):
-		c.stumble()
-	case c.allowed(h, Call{TLS: true, Host: []byte(offer.ServerName)}):
-		h.Count(decide.TLS)
-		c.Phase = Free
-	}
-}
-
-// allowed has the call at Next decided, unless it has been. If it may not pass
-// yet, or at all, the phase says so.
-func (c *Conn) allowed(h Host, call Call) bool {
-	if c.decision == nil {
-		d, ok := h.Decide(call)
-		switch {
-		case !ok:
-			c.Phase = Deciding
-			return false
-		case d.Forward():
-			return true
-		}
-		c.decision = new(d)
-	}
-	if !c.decision.Forward() {
-		c.beginSettling()
-		return false
-	}
-	c.decision = nil
-	return true
+	c.body = c.pending.body
+	c.responses.expect(c.pending.asked, c.view.Received)
+	return c.pending.headSize
 }

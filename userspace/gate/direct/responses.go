@@ -22,7 +22,7 @@ type trust uint8
 const (
 	sure trust = iota
 	// doubtful: a request has been taken to mean that no response was under way.
-	// A whole response that begins right there proves it.
+	// A whole response that begins right there proves it, unless the function pipelines.
 	doubtful
 	blind
 )
@@ -175,7 +175,10 @@ func (r *responses) progressed(progress http1.Progress) news {
 	case http1.Switched:
 		return switched
 	case http1.Ended:
-		r.open, r.heads, r.trust = r.open-1, r.heads>>1, sure
+		r.open, r.heads = r.open-1, r.heads>>1
+		if !r.pipelines { // otherwise it may have answered a request from before the guess
+			r.trust = sure
+		}
 		r.upgrading = r.upgrading && r.open > 0
 		return answered
 	default:

@@ -21,6 +21,14 @@ func (c *Conn) stumble() {
 
 func (c *Conn) beginSettling() {
 	c.Phase = Settling
+	c.keepHeader()
+}
+
+// keepHeader keeps what a takeover needs of the newest held segment, if there is one.
+func (c *Conn) keepHeader() {
+	if len(c.held.segments) == 0 {
+		return
+	}
 	last := &c.held.segments[len(c.held.segments)-1]
 	c.header = last.Before(last.Seq).Clone()
 	c.clock, _ = last.Timestamp()
@@ -52,13 +60,15 @@ type Takeover struct {
 // Takeover describes a connection that is Frozen.
 func (c *Conn) Takeover() Takeover {
 	r := &c.responses
+	// Before the first request, only bytes that the server has sent unasked make it blind.
+	spokeFirst := c.flags&greeted != 0 || c.flags&established == 0 && r.trust == blind
 	resume := proxy.Resume{
 		Established: c.flags&established != 0,
-		Greeted:     c.flags&greeted != 0,
+		Greeted:     spokeFirst,
 		Opaque:      c.flags&opaque != 0,
 		Unsure:      r.trust != sure && c.flags&established != 0,
 		Body:        c.body,
-		Refusal:     c.decision,
+		Refusal:     c.refusal,
 	}
 	if r.trust == sure {
 		resume.Response = r.scanner
