@@ -37,6 +37,9 @@ const (
 
 var be = binary.BigEndian
 
+// jumboStart begins BIG TCP's header: TCP follows, and the only option is the length.
+var jumboStart = []byte{protocolTCP, 0, 0xc2, 4}
+
 // Way is how a packet was about to leave.
 type Way struct {
 	Interface      int
@@ -60,7 +63,7 @@ type Segment struct {
 
 // Parse reads a frame whose IP header begins after linkHeader bytes.
 func Parse(frame []byte, linkHeader int) (Segment, error) {
-	if linkHeader < 0 || len(frame) < linkHeader+ipv4Size+tcpSize {
+	if linkHeader < 0 || len(frame)-linkHeader < ipv4Size+tcpSize {
 		return Segment{}, ErrMalformed
 	}
 	s := Segment{frame: frame, network: linkHeader}
@@ -69,7 +72,7 @@ func Parse(frame []byte, linkHeader int) (Segment, error) {
 		s.transport = linkHeader + int(ip[0]&0xf)*4
 	case ip[0]>>4 == 6 && ip[6] == protocolTCP:
 		s.transport = linkHeader + ipv6Size
-	case ip[0]>>4 == 6 && ip[6] == 0 && be.Uint16(ip[4:]) == 0:
+	case ip[0]>>4 == 6 && ip[6] == 0 && be.Uint16(ip[4:]) == 0 && bytes.HasPrefix(ip[ipv6Size:], jumboStart):
 		s.transport = linkHeader + ipv6Size + jumboSize
 	default:
 		return Segment{}, ErrMalformed

@@ -37,6 +37,9 @@ func (s *Segment) appendPacket(dst []byte) []byte {
 		be.PutUint16(ip[10:], ^fold(sum(0, ip[:s.transport-s.network])))
 	} else {
 		be.PutUint16(ip[4:], uint16(len(ip)-ipv6Size))
+		if s.transport-s.network > ipv6Size {
+			clear(ip[ipv6Size+2 : ipv6Size+jumboSize]) // a packet may not have two lengths, so this one becomes padding
+		}
 	}
 	if !s.FIN {
 		ip[s.transport-s.network+flagsAt] &^= flagFIN
