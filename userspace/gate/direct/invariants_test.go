@@ -91,7 +91,9 @@ func (w *world) checkTakeover() {
 	function, server := w.function.offset(t.Function), w.server.offset(t.Server)
 	w.require(function == w.server.received && function == w.furthest,
 		"the takeover is at %d, the server has %d bytes, and %d have left", function, w.server.received, w.furthest)
-	w.require(server == w.function.received && len(w.function.beyond) == 0,
+	// Segments may have come out of order before an adoption. An unsure proxy only repeats those.
+	noGap := len(w.function.beyond) == 0 || w.adoptions > 0 && resume.Unsure
+	w.require(server == w.function.received && noGap,
 		"the takeover is at %d, and the function has %d bytes and %v", server, w.function.received, w.function.beyond)
 	clock, ok := t.Header.Timestamp()
 	w.require(ok && clock <= t.Clock && t.Clock <= w.now && len(t.Header.Payload()) == 0, "the header or the clock is wrong: %+v", t)
