@@ -52,7 +52,8 @@ func (w *world) beginHolding(begin func(function, server uint32) Conn, greeting 
 	}
 }
 
-// report puts a segment in the ring, with so many bytes of its payload.
+// report puts a segment in the ring, with so many bytes of its payload. At times
+// it loses the record, as a full ring or an absent agent does.
 func (w *world) report(kind recordKind, from, to *peer, s span, copied int) {
 	if w.chance(w.ringFull) {
 		w.deprived = w.deprived || kind == copyRecord
@@ -111,6 +112,8 @@ func (w *world) ingress(s span) bool {
 		if w.needs.Acks {
 			w.report(copyRecord, &w.server, &w.function, s, 0)
 		}
+	case w.chance(w.ringFull):
+		return false // there is no room for the copy, so the server has to repeat the segment
 	case w.needs.Brief && seq == w.needs.Wanted && whole && bytes.Contains(head, []byte("\nContent-Length:")) && w.chance(70):
 		w.report(copyRecord, &w.server, &w.function, s, len(head)+len("\r\n\r\n"))
 	default:
