@@ -14,8 +14,8 @@
 #include "responses.h"
 #include "sockets.h"
 
-// The longest frame that the agent can send on. TCP repeats a longer one in parts.
-#define MAX_FRAME (ETH_HLEN + 0xffff)
+// The longest IP packet that the agent can send on. TCP repeats a longer one in parts.
+#define MAX_PACKET 0xffff
 
 static __always_inline int hold(struct __sk_buff *skb, const struct connection *c, const struct packet *p)
 {
@@ -23,7 +23,7 @@ static __always_inline int hold(struct __sk_buff *skb, const struct connection *
 
 	if (!held && !(c->slot->wishes & WISH_ACKS))
 		return TC_ACT_UNSPEC; // an ACK, a body, or a retransmission of what was allowed
-	if (skb->len > MAX_FRAME || !report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, held ? skb->len : p->payload, true)) {
+	if (skb->len - p->network > MAX_PACKET || !report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, held ? skb->len : p->payload, true)) {
 		if (held)
 			tally(c->slot->function, TALLY_RING_FULL);
 	}

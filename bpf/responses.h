@@ -86,8 +86,9 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 	if (after(p->seq, c->tp->rcv_nxt + c->tp->rcv_wnd + c->tp->mss_cache) || after(c->tp->rcv_nxt - MAX_WINDOW, p->seq))
 		return slot->mode == MODE_HOLD ? ALLOW : REFUSE; // TCP takes no byte of it
 
+	// If later bytes have overtaken it, it is too late to keep the greeting from the function.
 	if (wishes & WISH_GREETING && p->seq == slot->wanted && starts_like_settings(skb, p))
-		__sync_fetch_and_or(&slot->passed, FROZEN);
+		__sync_val_compare_and_swap(&slot->passed, p->seq, p->seq | FROZEN);
 	if ((has_bytes || p->flags & TCP_FIN) && !let_through(slot, p->end + (p->flags & TCP_FIN))) {
 		kind = RECORD_WITHHELD;
 		urgent = true;
