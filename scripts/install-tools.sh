@@ -41,7 +41,7 @@ install_group() {
 		debian qemu-system-x86 busybox-static kmod cpio xz-utils
 		;;
 	bench)
-		debian haproxy nginx-light libnginx-mod-stream wrk nghttp2-client redis-server
+		debian haproxy nginx-light wrk nghttp2-client redis-server
 		;;
 	helm)
 		conda_tool helm kubernetes-helm=4.2
