@@ -22,7 +22,7 @@ func (p *Policy) readDestinations(skip, only value) {
 	// An empty only list could mean everything or nothing.
 	for _, key := range destinationKeys {
 		if v := kept[key]; v.present() && len(v.list(MaxListLen)) == 0 {
-			v.fail("%s is empty; list what to steer, or remove it to steer everything", v.name)
+			v.fail("%s is empty; list what to guard, or remove it to guard everything", v.name)
 		}
 	}
 	isKept := func(port uint16) bool { return slices.Contains(p.Only.Ports, port) }
@@ -36,7 +36,7 @@ func (p *Policy) readDestinations(skip, only value) {
 			return prefix.Bits() <= wanted.Bits() && prefix.Contains(wanted.Addr())
 		}
 		if i := slices.IndexFunc(p.Skip.CIDRs, covers); i >= 0 {
-			kept["cidrs"].fail("%s would never be steered, since skip.cidrs has %s and skip wins; remove one", wanted, p.Skip.CIDRs[i])
+			kept["cidrs"].fail("%s would never be guarded, since skip.cidrs has %s and skip wins; remove one", wanted, p.Skip.CIDRs[i])
 		}
 	}
 }

@@ -148,7 +148,7 @@ var mistakes = []struct {
 	{"cgroup: /a,/b\n" + oneRule, 1, "write a list"},
 	{"cgroup:\n  - a\n   - b\n" + oneRule, 2, "write a list"},
 	{"cgroup:\n  -/a\n" + oneRule, 1, "write a list"},
-	{"cgroup: /a\nskip: {cidrs: [10.0.0.0/8]}\nonly: {cidrs: [10.1.0.0/16]}\n" + oneRule, 3, "10.1.0.0/16 would never be steered"},
+	{"cgroup: /a\nskip: {cidrs: [10.0.0.0/8]}\nonly: {cidrs: [10.1.0.0/16]}\n" + oneRule, 3, "10.1.0.0/16 would never be guarded"},
 	{"cgroup: /a\n", 1, "no rules"},
 	{"cgroup: /a\nrules: []\n", 2, "no rules"},
 	{"cgroup: /a\nrules:\n", 2, "rules has no value"},

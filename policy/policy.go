@@ -1,7 +1,7 @@
 // Package policy reads, validates, matches and watches policy files. It knows
 // nothing of the kernel or of sockets.
 //
-// [Parse] turns one file into a [Policy], which says what is steered
+// [Parse] turns one file into a [Policy], which says what is guarded
 // ([Policy.Steers]), what is decrypted ([Policy.Inspects]) and which [Rule] a
 // request meets ([Policy.Match], on a URL from [AppendURL]). A [Set] holds the
 // policies in force, and says which one selects a cgroup or a pod. A [Dir]
@@ -99,7 +99,7 @@ type Budget struct {
 	Lifetime int64 // per trace, with no reset
 }
 
-// An Error is a fault in a policy file. Its message says how to mend it.
+// An Error is a fault in a policy file. Its message says how to fix it.
 type Error struct {
 	File    string `json:"file"`
 	Line    int    `json:"line,omitempty"` // 0: the file as a whole
@@ -125,7 +125,7 @@ func (p *Policy) Match(url []byte) *Rule {
 	return nil
 }
 
-// Steers reports whether a connection to dst goes through the agent.
+// Steers reports whether a connection to dst is guarded.
 func (p *Policy) Steers(dst netip.AddrPort) bool {
 	addr := dst.Addr().Unmap().WithZone("")
 	holdsAddr := func(prefix netip.Prefix) bool { return prefix.Contains(addr) }

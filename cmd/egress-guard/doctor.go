@@ -38,7 +38,7 @@ and exits 1 only if run could not work.`,
 			err = view.Findings(cmd.OutOrStdout(), findings)
 		}
 		if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Result == doctor.Fail }) {
-			return errors.New("the agent cannot run until what failed is mended")
+			return errors.New("the agent cannot run until what failed is fixed")
 		}
 		return err
 	}

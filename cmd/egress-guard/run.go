@@ -28,8 +28,8 @@ func newRunCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "run --policy-dir DIR",
 		Short: "Run the agent",
-		Long: `Run the agent: steer the new connections of the cgroups that the policies select,
-charge each request, and forward or refuse it.
+		Long: `Run the agent: hold each request of the cgroups that the policies select,
+charge it, and release or refuse it.
 
 Policies are reloaded when their files change. A second run on the same state
 directory takes over from the first, counts included. SIGTERM drains and exits.`,
@@ -45,13 +45,13 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 	flags.Var((*seconds)(&config.CleanupInterval), "rate-limit-table-cleanup-interval", "how often expired counts are removed")
 	flags.IntVar(&config.MaxTraces, "max-traces", limiter.DefaultMaxTraces, "most traces counted at a time, at about 100 bytes each")
 	flags.IntVar(&config.MaxConnections, "max-connections", 16384, "most open connections of one function")
-	flags.Var((*seconds)(&config.KeepAlive), "tcp-keepalive", "idle time before, and between, the 9 probes for a vanished peer")
-	flags.Var((*seconds)(&config.DrainTimeout), "drain-timeout", "how long connections may take to finish when the agent stops")
+	flags.Var((*seconds)(&config.KeepAlive), "tcp-keepalive", "idle time before, and between, the 9 probes for a relayed connection's vanished peer")
+	flags.Var((*seconds)(&config.DrainTimeout), "drain-timeout", "how long relayed connections may take to finish when the agent stops")
 	flags.BoolVar(&config.Linger, "linger", false, "once taken over, wait for SIGTERM instead of exiting, so that nothing restarts it")
 
 	flags.StringVar(&config.CgroupRoot, "cgroup-root", "", "the cgroup v2 directory that policies' paths start from (default: the host's root)")
 	flags.StringVar(&config.BPFFS, "bpffs", "", "a mounted bpffs for the pins (default: one of its own in the state directory)")
-	flags.Uint32Var(&config.Mark, "mark", loader.DefaultMark, "the mark bit of the agent's own packets")
+	flags.Uint32Var(&config.Mark, "mark", loader.DefaultMark, "the mark bit that keeps the agent's own packets out of connection tracking")
 	flags.Lookup("mark").DefValue = fmt.Sprintf("%#x", loader.DefaultMark)
 
 	flags.StringVar(&config.CADir, "ca-dir", "", "directory with ca.crt and ca.key, for tls.inspect")

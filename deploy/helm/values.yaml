@@ -39,7 +39,7 @@ store:
 
 # Traces that one node can count at once.
 maxTraces: 2000000
-# How long a stopping agent lets open connections finish.
+# How long a stopping agent lets relayed connections finish.
 drainTimeoutSeconds: 30
 logLevel: info
 logFormat: json

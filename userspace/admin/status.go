@@ -31,7 +31,7 @@ type Function struct {
 	Policy  string `json:"policy"` // the file
 	Observe bool   `json:"observe"`
 
-	// Guarded says that its new connections are steered. If they are not, Reason
+	// Guarded says that its requests are held and charged. If they are not, Reason
 	// says why; Waiting, that it only has no cgroup yet.
 	Guarded bool   `json:"guarded"`
 	Waiting bool   `json:"waiting"`
@@ -83,9 +83,9 @@ type Namespace struct {
 type Tally struct {
 	Direct      uint64 `json:"direct"`      // connections made while no agent ran
 	Denied      uint64 `json:"denied"`      // refused under onAgentDown: deny
-	Unguardable uint64 `json:"unguardable"` // connections that could not be steered
+	Unguardable uint64 `json:"unguardable"` // connections that could not be guarded
 	QUICRefused uint64 `json:"quicRefused"` // datagrams to port 443
-	RingFull    uint64 `json:"ringFull"`    // SYNs left to their retransmission
+	RingFull    uint64 `json:"ringFull"`    // segments left to their retransmission
 }
 
 // Stats counts what this agent did with a function's requests.

@@ -3,7 +3,7 @@
 // log from each decision. It knows nothing of sockets or of HTTP's framing.
 //
 // The agent makes one [Caller] for each cgroup that connections come from, and
-// binds it to whatever the policies select there. The proxy asks the Caller
+// binds it to whatever the policies select there. The gate or the proxy asks the Caller
 // about each request. A function's metric series and statistics exist for as
 // long as some Caller is bound to it; its counts are the limiter's, and outlive
 // both reloads and callers.

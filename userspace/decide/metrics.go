@@ -15,7 +15,7 @@ var (
 	requestsDesc    = desc("requests_total", "Requests, by what was decided.", "function", "decision")
 	refusalsDesc    = desc("over_budget_total", "Requests that were refused, or would have been, by the budget that was spent.", "function", "budget")
 	madeUpDesc      = desc("made_up_traces_total", "Requests charged as untraced because their trace never reached the function.", "function")
-	connectionsDesc = desc("connections_total", "Steered connections, by protocol.", "function", "protocol")
+	connectionsDesc = desc("connections_total", "Guarded connections, by protocol.", "function", "protocol")
 	limitsDesc      = desc("limit_hits_total", "Times that a function ran into one of the agent's own limits.", "function", "limit")
 	usageDesc       = desc("budget_used_ratio", "Requests in each ended window, those over budget included, divided by the limit.", "function", "budget")
 	peakDesc        = desc("budget_peak_requests", "The most requests that one window has seen, those over budget included.", "function", "budget")

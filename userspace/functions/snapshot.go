@@ -40,7 +40,7 @@ type class struct {
 	top         bool // it is selected itself, not through an ancestor
 	inContainer bool // the cgroup that it is selected through is a pod's container
 	pod         string
-	unguardable string // why its traffic cannot be steered
+	unguardable string // why its traffic cannot be guarded
 }
 
 // A change holds everything that the next snapshot depends on.

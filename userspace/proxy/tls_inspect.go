@@ -30,7 +30,7 @@ type trouble struct{ problem, mend string }
 var (
 	troubleUpstreamCertificate = trouble{
 		"inspected call failed: the upstream's certificate is not valid",
-		"mend the server's certificate, or pass its private CA with --upstream-ca",
+		"fix the server's certificate, or pass its private CA with --upstream-ca",
 	}
 	troubleUpstreamHandshake = trouble{
 		"inspected call failed: the TLS handshake with the upstream did not complete",

@@ -40,7 +40,7 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 		return
 	}
 	if !certain {
-		p.row("Steered:", "only if the host's address passes skip.cidrs and only.cidrs")
+		p.row("Guarded:", "only if the host's address passes skip.cidrs and only.cidrs")
 	}
 	if hidden {
 		p.row("HTTPS:", "the host is not in tls.inspect, so each connection counts once, as untraced")

@@ -131,9 +131,9 @@ func functionNotes(f admin.Function) []string {
 		noun, rest string
 	}{
 		{uint64(f.UnguardedConnections), "open connection", "unguarded: older than the policy or the agent"},
-		{f.Kernel.Direct, "connection", "went direct while no agent ran"},
+		{f.Kernel.Direct, "connection", "passed uncounted while no agent ran"},
 		{f.Kernel.Denied, "connection", "denied while no agent could guard it"},
-		{f.Kernel.Unguardable, "connection", "could not be steered"},
+		{f.Kernel.Unguardable, "connection", "could not be guarded"},
 		{f.Kernel.QUICRefused, "QUIC datagram", "refused, so that the client falls back to TCP"},
 		{f.Stats.Connections["tls"], "TLS connection", "uninspected: add the host to tls.inspect to count requests"},
 		{f.Stats.Connections["opaque"], "connection", "uninspected: not HTTP"},
