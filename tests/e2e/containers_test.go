@@ -57,15 +57,15 @@ func TestContainersComeAndGo(t *testing.T) {
 }
 
 // resources is what an agent must give back when containers go.
-type resources struct{ Descriptors, MapEntries, Series, Interfaces int }
+type resources struct{ Descriptors, MapEntries, Slots, Series, Interfaces int }
 
 func (r resources) String() string {
-	return fmt.Sprintf("%d descriptors, %d map entries, %d series, %d interfaces", r.Descriptors, r.MapEntries, r.Series, r.Interfaces)
+	return fmt.Sprintf("%d descriptors, %d map entries, %d slots, %d series, %d interfaces", r.Descriptors, r.MapEntries, r.Slots, r.Series, r.Interfaces)
 }
 
 func measure(node *rig.Node, agent *rig.Agent) resources {
 	series := agent.Metrics().Series()
-	return resources{agent.SettledDescriptors(), agent.MapEntries(), series, node.Links()}
+	return resources{agent.SettledDescriptors(), agent.MapEntries(), agent.UsedSlots(), series, node.Links()}
 }
 
 func TestACgroupAndNamespaceMadeAnewAreGuarded(t *testing.T) {

@@ -116,10 +116,12 @@ func TestDescriptorsRunOut(t *testing.T) {
 	// A direct connection needs no descriptor. A refusal needs two, or is a reset.
 	open := f.openConnections(descriptors)
 	rig.Equal(t, "direct connections", len(open), descriptors)
+	for _, conn := range open {
+		newWireEnd(t, conn.(*net.TCPConn)).send(tracedGet(spent))
+	}
 	relayed := 0
 	for _, conn := range open {
 		client := newWireEnd(t, conn.(*net.TCPConn))
-		client.send(tracedGet(spent))
 		if _, err := client.in.Peek(1); !errors.Is(err, syscall.ECONNRESET) {
 			client.wantStatus(http.StatusTooManyRequests)
 			relayed++

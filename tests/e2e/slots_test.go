@@ -60,6 +60,12 @@ func TestSlotsAreFreedHoweverAConnectionEnds(t *testing.T) {
 		},
 	}
 
+	wantOpen := func(when string, count int) {
+		t.Helper()
+		rig.Await(t, "open connections "+when, w.agent.OpenConnections, count)
+		rig.Await(t, "slots in use "+when, w.agent.UsedSlots, count)
+	}
+
 	var ends []func()
 	for _, open := range kinds {
 		for _, end := range endings {
@@ -67,12 +73,12 @@ func TestSlotsAreFreedHoweverAConnectionEnds(t *testing.T) {
 			ends = append(ends, func() { end(client, server) })
 		}
 	}
-	rig.Await(t, "open connections", w.agent.OpenConnections, len(ends))
+	wantOpen("at first", len(ends))
 	for i, end := range ends {
 		t.Logf("kind %d, ending %d", i/len(endings), i%len(endings))
 		end()
 	}
-	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
+	wantOpen("after each ending", 0)
 
 	// These end while no agent runs, all but the last.
 	var open []*wireEnd
@@ -83,7 +89,8 @@ func TestSlotsAreFreedHoweverAConnectionEnds(t *testing.T) {
 	w.agent.Kill()
 	closeEach(open[:len(open)-2])
 	w.agent = w.node.Start()
-	rig.Await(t, "open connections after a crash", w.agent.OpenConnections, 1)
+	wantOpen("after a crash", 1)
 	closeEach(open)
-	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
+	wantOpen("at last", 0)
+	rig.Await(t, "relays", w.agent.Relays, 0)
 }

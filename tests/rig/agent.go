@@ -165,7 +165,7 @@ func (a *Agent) Requests(function, decision string) int {
 	return a.Metric("egress_guard_requests_total", "function="+function, "decision="+decision)
 }
 
-// OpenConnections returns how many connections of all functions have a slot.
+// OpenConnections returns how many connections the agent reports as open.
 func (a *Agent) OpenConnections() int {
 	a.t.Helper()
 	return a.Metric("egress_guard_open_connections")

@@ -210,9 +210,7 @@ func (p *Process) MapEntries() (entries int) {
 		}
 		Check(p.t, err)
 		if slices.Contains([]ebpf.MapType{ebpf.Hash, ebpf.PerCPUHash, ebpf.LRUHash, ebpf.LPMTrie, ebpf.SockHash}, m.Type()) {
-			for key, _ := m.NextKeyBytes(nil); key != nil; key, _ = m.NextKeyBytes(key) {
-				entries++
-			}
+			entries += countKeys(m)
 		}
 		Check(p.t, m.Close())
 	}

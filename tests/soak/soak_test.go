@@ -7,6 +7,8 @@ package soak
 import (
 	"flag"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,6 +52,28 @@ func reload(t *testing.T, node *rig.Node, round int) {
 	}
 }
 
+// abandon removes a container while it has a connection open, which then ends
+// in one of several ways.
+func abandon(t *testing.T, c *rig.Function, api *rig.Server, round int) {
+	var options []rig.DialOption
+	if round%7 == 0 {
+		options = append(options, rig.MPTCP())
+	}
+	session := c.Open(api.Addr, options...)
+	rig.Equal(t, "status", session.Get("/", rig.NewTrace()).Status, http.StatusOK)
+	switch round % 4 {
+	case 1:
+		rig.Check(t, session.SetLinger(0))
+	case 2:
+		rig.Refused(t, session.Get("/", rig.Untraced))
+	case 3:
+		_, err := io.WriteString(session, "GET / HTTP/1.1\r\nHo")
+		rig.Check(t, err)
+	}
+	c.Remove()
+	rig.Check(t, session.Close())
+}
+
 func TestSoak(t *testing.T) {
 	if *duration < 30*time.Second {
 		t.Fatal("a soak of under 30s shows only the warm-up")
@@ -64,14 +88,17 @@ func TestSoak(t *testing.T) {
 	agent := node.Start("--rate-limit-table-cleanup-interval", "2")
 	steady := map[*rig.Function][]string{host: {api.URL}, container: {api.URL6}}
 
-	type resources struct{ Descriptors, MapEntries, Series, Interfaces int }
+	type resources struct{ Descriptors, MapEntries, Slots, OpenConnections, Series, Interfaces int }
 	measure := func() resources {
 		series := agent.Metrics().Series()
-		return resources{agent.SettledDescriptors(), agent.MapEntries(), series, node.Links()}
+		return resources{agent.SettledDescriptors(), agent.MapEntries(), agent.UsedSlots(), agent.OpenConnections(), series, node.Links()}
 	}
 	warmUp := rig.StartLoad(t, budget, steady)
 	rig.Eventually(t, "both clients are at work", func() bool { return api.Requests() > 4*budget })
 	answered := warmUp.Stop()
+	// The warm-up's relays are removed a moment after their connections have ended.
+	rig.Await(t, "slots in use", agent.UsedSlots, 0)
+	rig.Await(t, "relays", agent.Relays, 0)
 	before := measure()
 
 	load := rig.StartLoad(t, budget, steady)
@@ -84,13 +111,13 @@ func TestSoak(t *testing.T) {
 		reload(t, node, rounds)
 		c := node.Container(fmt.Sprint("/containers/", rounds))
 		rig.Equal(t, "admitted from a new container", c.Admitted(3, api.URL, rig.Untraced), 2)
-		c.Remove()
+		abandon(t, c, api, rounds)
 		memory = append(memory, agent.Memory())
 		if time.Since(reported) > *duration/15 {
 			reported = time.Now()
-			t.Logf("%6v: %5d containers, %7d requests upstream, %5.1f MiB, %3d descriptors, %2d threads, %4d table entries",
+			t.Logf("%6v: %5d containers, %7d requests upstream, %5.1f MiB, %3d descriptors, %2d threads, %4d table entries, %2d slots",
 				time.Since(began).Round(time.Second), rounds+1, api.Requests(), mebibytes(agent.Memory()),
-				agent.Descriptors(), agent.Threads(), agent.Metric("egress_guard_table_entries"))
+				agent.Descriptors(), agent.Threads(), agent.Metric("egress_guard_table_entries"), agent.UsedSlots())
 		}
 	}
 	answered += load.Stop()
@@ -101,17 +128,17 @@ func TestSoak(t *testing.T) {
 	traces := answered / (budget + 1)
 	rig.Equal(t, "allowed", agent.Requests("steady", "allowed"), traces*budget)
 	rig.Equal(t, "refused", agent.Requests("steady", "refused"), traces)
-	rig.Equal(t, "requests upstream", api.Requests(), traces*budget+2*rounds)
+	rig.Equal(t, "requests upstream", api.Requests(), traces*budget+3*rounds)
 
 	reload(t, node, 0)
 	agent.AwaitMetric(0, "egress_guard_policy_errors")
 	agent.AwaitMetric(0, "egress_guard_table_entries")
-	rig.Await(t, "descriptors, map entries, series and interfaces", measure, before)
+	rig.Await(t, "descriptors, map entries, slots, series and interfaces", measure, before)
 
 	// The first quarter is warm-up. Medians leave out the collector's sawtooth.
 	early, late := median(memory[rounds/4:rounds/2]), median(memory[3*rounds/4:])
 	t.Logf("%d containers and reloads, %d requests; %.1f MiB in the second quarter, %.1f MiB in the last",
-		rounds, answered+3*rounds, mebibytes(early), mebibytes(late))
+		rounds, answered+4*rounds, mebibytes(early), mebibytes(late))
 	if late > early+early/10 {
 		t.Error("memory grew by more than a tenth")
 	}
