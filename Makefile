@@ -39,7 +39,7 @@ UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
 OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
 RACE_E2E_FILES := $(addprefix tests/e2e/,upgrade_test.go reload_test.go exit_test.go survival_test.go takeover_test.go)
 RACE_E2E_TESTS = $(shell grep -hoP '^func \KTest\w+' $(RACE_E2E_FILES) | paste -sd '|')
-BUILD_TAGS := outside,bench,soak,k8s
+BUILD_TAGS := outside,platform,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 
 .PHONY: help
@@ -67,7 +67,7 @@ demo: build ## Watch a real call loop being stopped
 test: test-unit test-e2e ## Run the unit and real-kernel tests
 
 .PHONY: test-all
-test-all: test test-outside test-race test-vm test-systemd ## Also run test-outside, -race, -vm and -systemd
+test-all: test test-outside test-platform test-race test-vm test-systemd ## Also run test-outside, -platform, -race, -vm and -systemd
 
 .PHONY: test-unit
 test-unit: ## Run the tests that need no root
@@ -81,6 +81,11 @@ test-e2e: build $(RELEASED_BINARY) ## Drive the binary on this machine's kernel
 test-outside: build ## Test with real runtimes, servers and conformance suites
 	$(TOOLS) outside
 	$(GO_TEST_AS_ROOT) -tags outside $(OUTSIDE_PACKAGES)
+
+.PHONY: test-platform
+test-platform: build ## Run loops of Deno, Node and Python functions behind nginx
+	$(TOOLS) platform
+	$(GO_TEST_AS_ROOT) -tags platform ./tests/platform
 
 .PHONY: test-race
 test-race: ## Run the unit, upgrade, reload and exit tests under the race detector

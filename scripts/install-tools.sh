@@ -37,6 +37,13 @@ install_group() {
 		go_tool grpc-interop-client google.golang.org/grpc/interop/client@v1.85.0
 		go_tool grpc-interop-server google.golang.org/grpc/interop/server@v1.85.0
 		;;
+	platform)
+		debian nginx-light python3-flask python3-requests gunicorn redis-server
+		command -v node >/dev/null || debian nodejs
+		command -v npm >/dev/null || debian npm
+		conda_tool deno deno=2.8
+		npm_packages platform "$(dirname "$0")/../tests/platform/testdata"
+		;;
 	vm)
 		debian qemu-system-x86 busybox-static kmod cpio xz-utils
 		;;
@@ -59,7 +66,7 @@ install_group() {
 		done
 		;;
 	*)
-		fail "no group '$1': choose from base, bpf, lint, race, outside, vm, bench, helm and k8s"
+		fail "no group '$1': choose from base, bpf, lint, race, outside, platform, vm, bench, helm and k8s"
 		;;
 	esac
 }
@@ -132,7 +139,21 @@ go_tool() {
 	ln -sfn "$dir/${package##*/}" "$cache/bin/$1"
 }
 
-(($#)) || set -- base bpf lint race outside vm
+# npm_packages NAME DIR installs what DIR's lock file pins, into npm/NAME.
+# No package's own scripts are run.
+npm_packages() {
+	local prefix=$cache/npm/$1
+	if ! cmp -s "$2/package-lock.json" "$prefix/installed.json"; then
+		echo "install-tools: installing the npm packages of $1"
+		rm -rf "$prefix"
+		mkdir -p "$prefix"
+		cp "$2/package.json" "$2/package-lock.json" "$prefix"
+		(cd "$prefix" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
+		cp "$2/package-lock.json" "$prefix/installed.json"
+	fi
+}
+
+(($#)) || set -- base bpf lint race outside platform vm
 mkdir -p "$cache/bin"
 for group; do
 	install_group "$group"
