@@ -46,6 +46,7 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 		Priority:       readPriority(f["priority"]),
 		Observe:        readChoice(f["mode"], "enforce", "observe"),
 		ReceivedTraces: readChoice(f["traces"], "any", "received"),
+		IgnoreArrivals: readChoice(f["arrivals"], "charge", "ignore"),
 		DenyWhenDown:   readChoice(f["onAgentDown"], "allow", "deny"),
 	}
 

@@ -56,7 +56,7 @@ func TestStoredFiles(t *testing.T) {
 		},
 		"every-field.yaml": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout", `/system.slice/fn\x2d*.service`},
-			Priority: -5, Observe: true, ReceivedTraces: true, DenyWhenDown: true,
+			Priority: -5, Observe: true, ReceivedTraces: true, IgnoreArrivals: true, DenyWhenDown: true,
 			Rules: []Rule{
 				{Matches: `^https://api\.example\.com/`, TTL: 5 * time.Minute, Counter: "api", Budget: Budget{0, Unlimited, 1000, 100}},
 				{Matches: ".*", TTL: 1500 * time.Millisecond, Budget: Budget{20, 50, Unlimited, Unlimited}},
@@ -182,6 +182,7 @@ var mistakes = []struct {
 	{"cgroup: /a\nkey: ''\n", 2, "key is empty"},
 	{"cgroup: /a\nkey: \"a\\nb\"\n", 2, "printable"},
 	{"cgroup: /a\nmode: audit\n", 2, "write enforce or observe"},
+	{"cgroup: /a\narrivals: off\n", 2, "write charge or ignore"},
 	{"cgroup: /a\ntraces: true\n", 2, "write any or received"},
 	{"cgroup: /a\nonAgentDown: block\n", 2, "write allow or deny"},
 	{"cgroup: /a\npriority: high\n", 2, "whole number"},

@@ -60,6 +60,7 @@ type Policy struct {
 	Skip, Only     Destinations
 	Inspect        []string // lower-case names, "*.name" and addresses
 	ReceivedTraces bool     // traces: received
+	IgnoreArrivals bool     // arrivals: ignore
 	DenyWhenDown   bool     // onAgentDown: deny
 
 	matcher       matcher

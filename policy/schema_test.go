@@ -60,6 +60,7 @@ func TestSchemaAgreesWithTheParser(t *testing.T) {
 		"cgroup: /a\nrules: @":                                {"[]", "[{}]", "x"},
 		beside("@"):                                           {"", "pods: {namespace: a}", "other: 1", "$schema: x", "key: ''", "key: a"},
 		beside("mode: @"):                                     {"enforce", "observe", "audit"},
+		beside("arrivals: @"):                                 {"charge", "ignore", "off"},
 		beside("traces: @"):                                   {"any", "received", "all"},
 		beside("onAgentDown: @"):                              {"allow", "deny", "block"},
 		beside("priority: @"):                                 {"-1", "1.5", "high"},

@@ -7,7 +7,7 @@ import (
 
 // The keys of each mapping in a policy file.
 var (
-	policyKeys      = []string{"key", "cgroup", "pods", "priority", "mode", "rules", "skip", "only", "tls", "traces", "onAgentDown", "$schema"}
+	policyKeys      = []string{"key", "cgroup", "pods", "priority", "mode", "rules", "skip", "only", "tls", "traces", "arrivals", "onAgentDown", "$schema"}
 	ruleKeys        = []string{"matches", "ttl", "budget", "counter"}
 	budgetKeys      = []string{"local", "global", "total", "lifetime"}
 	podKeys         = []string{"namespace", "labels", "containers", "keyLabel"}

@@ -28,3 +28,4 @@ rules:
     budget:
       local: 20
       global: 50
+arrivals: ignore

@@ -32,6 +32,11 @@ type binding struct {
 	function *function
 	totalled bool
 	source   *callgraph.Source
+	party    *party
+}
+
+func (b *binding) counter(rule *policy.Rule) limiter.Counter {
+	return limiter.Counter{Name: rule.Counter, Scope: b.Scope, TTL: rule.TTL, Observe: b.Policy.Observe}
 }
 
 // NewCaller returns the Caller of a cgroup. Until bound, it charges nothing.
@@ -55,12 +60,14 @@ func (c *Caller) Bind(s policy.Selection) {
 		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
 			return r.Budget.Total != policy.Unlimited
 		})
+		c.guard.sightings.join(next)
 	}
 	old := c.binding.Swap(next)
 	old.function.reserved.Add(-c.reserved)
 	next.function.reserved.Add(c.reserved)
 	if old.Policy != nil {
 		c.guard.release(old.function)
+		c.guard.sightings.part(old.party)
 	}
 }
 
@@ -96,43 +103,31 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	if b.Policy != nil {
 		rule = b.Policy.Match(url)
 	}
+	g, traced := c.guard, b.Policy != nil && !id.IsZero()
+	var at address
+	var paidFor bool
+	if traced {
+		at = addressOfURL(url)
+		paidFor = g.sightings.leave(b, rule, id, at)
+	}
 	if rule == nil {
 		b.function.requests[Unmatched].Add(1)
 		return d
 	}
 
-	options := &c.guard.options
-	charge := limiter.Charge{
-		Function: b.Function,
-		Trace:    id,
-		Counter:  limiter.Counter{Name: rule.Counter, Scope: b.Scope, TTL: rule.TTL, Observe: b.Policy.Observe},
-		Limits:   rule.Budget,
-		Totalled: b.totalled,
-	}
-	if b.Policy.ReceivedTraces && !id.IsZero() && options.Received != nil &&
-		!options.Received.Lookup(b.Function, c.cgroup, id) {
+	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget, Totalled: b.totalled}
+	if b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id) {
 		d.MadeUp, charge.Trace = true, trace.ID{}
 	}
-	v := options.Limiter.Charge(charge)
-
-	d.Outcome, d.Overflow = Allowed, v.Overflow
-	d.TraceRequests, d.TraceReset = v.Demand[limiter.Local], v.Reset
-	if !v.Allowed {
-		d.Outcome = Refused
-		if b.Policy.Observe {
-			d.Outcome = WouldRefuse
-		}
-		d.Budget, d.Limit, d.RetryAfter = v.Spent, charge.Limit(v.Spent), v.RetryAfter
+	// The charge on arrival has left total out, so a rule with one charges anew.
+	if paidFor && rule.Budget.Total == policy.Unlimited {
+		d.Outcome = Allowed
+		b.function.requests[Allowed].Add(1)
+	} else {
+		g.charge(&d, &charge, request{from: b, rule: rule, url: url})
 	}
-	b.function.count(&d, &charge, &v)
-	if v.Overflow {
-		c.CountLimit(limitMaxTraces)
-	}
-	if !id.IsZero() {
-		c.guard.recordCall(b.source, url, rule.Budget, &d, &v)
-	}
-	if v.First {
-		c.logRefusal(b.function, rule, url, d)
+	if traced && d.Forward() {
+		g.sightings.vouch(b, rule, id, at)
 	}
 	return d
 }

@@ -10,9 +10,10 @@ import (
 func (g *Guard) Chains() *callgraph.Recorder { return g.chains }
 
 // recordCall must come before the refusal's log line, which shows the chain.
-func (g *Guard) recordCall(source *callgraph.Source, url []byte, limits policy.Budget, d *Decision, v *limiter.Verdict) {
+func (g *Guard) recordCall(r request, d *Decision, v *limiter.Verdict) {
+	limits := r.rule.Budget
 	call := callgraph.Call{
-		Trace: d.Trace, Source: source, URL: url,
+		Trace: d.Trace, Source: r.from.source, URL: r.url, Callee: r.callee,
 		Requests: v.Demand[Lifetime], Limit: limits.Local, Reset: v.Reset,
 		// Any trace id in the log can be looked up.
 		Notable: v.First,

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
 )
 
@@ -21,6 +22,8 @@ type function struct {
 	madeUp      atomic.Uint64
 	budgets     [limiter.Budgets]usage
 	reserved    atomic.Int64
+	// paths has the calls that found global or total at least half spent.
+	paths callgraph.Paths
 
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64

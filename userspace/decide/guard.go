@@ -7,6 +7,12 @@
 // about each request. A function's metric series and statistics exist for as
 // long as some Caller is bound to it; its counts are the limiter's, and outlive
 // both reloads and callers.
+//
+// A call over TLS that is not inspected cannot be read as it leaves, but a
+// gateway delivers it in plain HTTP. So the Guard is also told of the requests
+// that reach each function ([Caller.Arrive]) and of each function's unread sends
+// ([Caller.SentUnread]). Once a function has received a trace and then sent
+// unread, further arrivals of that trace are charged to it.
 package decide
 
 import (
@@ -51,9 +57,10 @@ type Options struct {
 
 // A Guard decides the requests of all functions. It is a prometheus.Collector.
 type Guard struct {
-	options Options
-	chains  *callgraph.Recorder
-	backlog backlog
+	options   Options
+	chains    *callgraph.Recorder
+	backlog   backlog
+	sightings *sightings
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -65,7 +72,7 @@ func New(options Options) *Guard {
 	if options.Logger == nil {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
-	g := &Guard{options: options, chains: callgraph.New(options.Listens), functions: make(map[string]*function)}
+	g := &Guard{options: options, chains: callgraph.New(options.Listens), sightings: newSightings(), functions: make(map[string]*function)}
 	g.backlog.log = g.writeRefusal
 	options.Limiter.OnClose(g.windowClosed)
 	return g

@@ -3,7 +3,6 @@ package decide
 import (
 	"time"
 
-	"egress-guard/policy"
 	"egress-guard/userspace/decide/callgraph"
 )
 
@@ -25,25 +24,27 @@ const (
 type refusal struct {
 	Decision
 	host, rule, cgroup string
+	callee             string              // where it was refused, if that was on arrival
 	chain              *callgraph.Snapshot // nil if the trace is not followed
 	linesDropped       uint64              // of the function, since its last line
 }
 
 // logRefusal leaves the line to the backlog, so the request does not wait for it.
-func (c *Caller) logRefusal(f *function, rule *policy.Rule, url []byte, d Decision) {
+func (g *Guard) logRefusal(call request, d Decision) {
+	f, cgroup := call.from.function, call.from.source.Cgroup
 	if !f.refusalLog.Allow() {
 		f.unlogged.Add(1)
 		return
 	}
 	r := &refusal{
-		Decision: d, host: callgraph.Host(url), rule: rule.Matches, cgroup: c.cgroup,
-		chain: c.guard.chains.Snapshot(d.Trace), linesDropped: f.unlogged.Swap(0),
+		Decision: d, host: callgraph.Host(call.url), rule: call.rule.Matches, cgroup: cgroup, callee: call.callee,
+		chain: g.chains.Snapshot(d.Trace), linesDropped: f.unlogged.Swap(0),
 	}
-	if !c.guard.backlog.add(r) {
+	if !g.backlog.add(r) {
 		f.unlogged.Add(r.linesDropped + 1)
 	}
-	if onRefusal := c.guard.options.OnRefusal; onRefusal != nil {
-		onRefusal(c.cgroup, d)
+	if onRefusal := g.options.OnRefusal; onRefusal != nil {
+		onRefusal(cgroup, d)
 	}
 }
 
@@ -64,6 +65,9 @@ func (g *Guard) writeRefusal(r *refusal) {
 		attrs = append(attrs, "retry_after_ms", r.RetryAfterMillis())
 	}
 	attrs = append(attrs, "host", r.host, "rule", r.rule, "cgroup", r.cgroup)
+	if r.callee != "" {
+		attrs = append(attrs, "arrived_at", r.callee)
+	}
 	if r.linesDropped > 0 {
 		attrs = append(attrs, "lines_dropped", r.linesDropped)
 	}
@@ -94,9 +98,12 @@ func (r *refusal) chainAttrs() []any {
 // CountLimit reports that the function ran into one of the limits in
 // docs/limits.md. name becomes a label, so it must be a constant.
 func (c *Caller) CountLimit(name string) {
-	f := c.binding.Load().function
+	c.guard.countLimit(c.binding.Load().function, c.cgroup, name)
+}
+
+func (g *Guard) countLimit(f *function, cgroup, name string) {
 	if hits, due := f.hitLimit(name, time.Now()); due {
-		c.guard.options.Logger.Warn("function hit a limit: see docs/limits.md",
-			"function", f.name, "limit", name, "hits", hits, "cgroup", c.cgroup)
+		g.options.Logger.Warn("function hit a limit: see docs/limits.md",
+			"function", f.name, "limit", name, "hits", hits, "cgroup", cgroup)
 	}
 }

@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
+
+	"egress-guard/userspace/decide/callgraph"
 )
 
 // FunctionStats is what a function has done since a caller was first bound to it.
@@ -20,6 +23,10 @@ type FunctionStats struct {
 	Limits      map[string]uint64
 	// Budgets has the budgets that some request was held against.
 	Budgets []BudgetStats
+	// Unread has the hosts that it sends to on unread connections.
+	Unread []UnreadStats
+	// Paths has what it has lately called with global or total half spent or more.
+	Paths []callgraph.Path
 }
 
 // BudgetStats is a function's use of one kind of budget, over all its rules.
@@ -38,10 +45,11 @@ type BudgetStats struct {
 
 // Stats returns the statistics of each function, in order of name.
 func (g *Guard) Stats() []FunctionStats {
-	functions := g.list()
+	functions, unread := g.list(), g.sightings.unreadStats()
 	stats := make([]FunctionStats, len(functions))
 	for i, f := range functions {
 		stats[i] = f.stats()
+		stats[i].Unread = unread[f.name]
 	}
 	slices.SortFunc(stats, func(a, b FunctionStats) int { return cmp.Compare(a.Function, b.Function) })
 	return stats
@@ -63,6 +71,7 @@ func (f *function) stats() FunctionStats {
 		MadeUp:      f.madeUp.Load(),
 		Connections: make(map[string]uint64),
 		Limits:      f.limitCounts(),
+		Paths:       f.paths.Busiest(time.Now()),
 	}
 	for p := range f.connections {
 		if n := f.connections[p].Load(); n > 0 {

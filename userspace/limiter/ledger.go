@@ -34,7 +34,7 @@ func (l *ledger) window(budget Budget) *window {
 	switch {
 	case l.late[budget]:
 		return &l.spare[budget]
-	case budget == Total:
+	case budget == Total && !l.charge.SkipTotal:
 		return &l.account.Total
 	case budget == Local && l.trace != nil:
 		return &l.trace.local

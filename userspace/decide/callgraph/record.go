@@ -36,13 +36,17 @@ type step struct {
 	// merged says that the step stands for all URLs that begin with target.
 	merged         bool
 	requests, over int64
+	// turn and leaf are those of its latest call.
+	turn int64
+	leaf uint32
+	answer
 	// follower is the other function that most often called next, by a running
 	// majority vote in which it leads by votes.
 	follower string
 	votes    int
 }
 
-func (r *record) add(source *Source, target []byte, over bool) {
+func (r *record) add(source *Source, target []byte, over bool, known answer) {
 	r.requests++
 	if source.Function != r.caller {
 		for i := range r.steps {
@@ -57,9 +61,14 @@ func (r *record) add(source *Source, target []byte, over bool) {
 		return
 	}
 	r.listed++
-	r.steps[i].requests++
+	s := &r.steps[i]
+	s.requests++
+	s.turn, s.leaf = r.listed, Leaf(target)
 	if over {
-		r.steps[i].over++
+		s.over++
+	}
+	if known.callee != "" {
+		s.answer = known
 	}
 	r.waiting |= 1 << i
 }

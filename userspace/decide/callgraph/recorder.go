@@ -7,8 +7,9 @@
 // budget, its calls are picked out of the ring and it is followed from then on.
 // Calls that the ring had already lost are reported as a number.
 //
-// The agent sees who made each call and to what URL, but not who answered. A
-// [Report] says whether that was established or had to be inferred.
+// The agent sees who made each call and to what URL. It knows who answered only
+// if it saw the call arrive, or finds a function listening there. A [Report]
+// says whether that was established or had to be inferred.
 //
 // Memory is fixed: a ring of ringSize calls, and maxTraces traces of maxSteps
 // distinct calls each. No query string is kept.
@@ -26,13 +27,15 @@ import (
 )
 
 const (
-	ringSize     = 4096
-	maxTraces    = 1024
-	maxSteps     = 32
-	maxTargetLen = 160
+	ringSize  = 4096
+	maxTraces = 1024
+	maxSteps  = 32
 	// followFrom requests, a trace is followed however large its budget.
 	followFrom = 64
 )
+
+// MaxURLLen is how much of a URL is kept.
+const MaxURLLen = 160
 
 // A Source is where calls come from. It must not change once it has been used.
 type Source struct {
@@ -44,6 +47,8 @@ type Call struct {
 	Trace  trace.ID
 	Source *Source
 	URL    []byte // normalised; not kept
+	// Callee is the function that the call has arrived at, if that is known.
+	Callee string
 
 	// Requests is the trace's count so far, this call included, and Limit the
 	// budget that it is held against: negative if there is none.
@@ -78,9 +83,10 @@ type Recorder struct {
 
 type briefCall struct {
 	source *Source
+	answer
 	over   bool
 	length uint8
-	target [maxTargetLen]byte
+	target [MaxURLLen]byte
 }
 
 // A share is the records of one function that were, or were not, stopped. The
@@ -106,6 +112,7 @@ func (r *Recorder) Record(c *Call) {
 	if rec == nil && !c.worthFollowing() {
 		call := &r.calls[r.next]
 		r.ids[r.next], call.source, call.over = c.Trace, c.Source, c.Spent != ""
+		call.answer = answer{callee: c.Callee}
 		call.length = uint8(copy(call.target[:], target))
 		r.next = (r.next + 1) % ringSize
 		return
@@ -113,7 +120,7 @@ func (r *Recorder) Record(c *Call) {
 	if rec == nil {
 		rec = r.follow(c)
 	}
-	rec.add(c.Source, target, c.Spent != "")
+	rec.add(c.Source, target, c.Spent != "", answer{callee: c.Callee})
 	rec.update(c, target, time.Now())
 
 	if rec.share.stopped || rec.stop == nil {
@@ -130,7 +137,7 @@ func (c *Call) worthFollowing() bool {
 
 // targetOf cuts a URL before its query or parameters, which may hold secrets.
 func targetOf(url []byte) []byte {
-	url = url[:min(len(url), maxTargetLen)]
+	url = url[:min(len(url), MaxURLLen)]
 	url, _, _ = bytes.Cut(url, []byte("?"))
 	url, _, _ = bytes.Cut(url, []byte(";"))
 	return url
@@ -145,7 +152,7 @@ func (r *Recorder) follow(c *Call) *record {
 		for n := range ringSize {
 			if i := (r.next + n) % ringSize; r.ids[i] == c.Trace {
 				call := &r.calls[i]
-				rec.add(call.source, call.target[:call.length], call.over)
+				rec.add(call.source, call.target[:call.length], call.over, call.answer)
 			}
 		}
 	}

@@ -96,9 +96,11 @@ type request struct {
 func (s *server) plan(c *limiter.Charge) []request {
 	const local, global, total, lifetime = limiter.Local, limiter.Global, limiter.Total, limiter.Lifetime
 	switch {
+	case c.Trace.IsZero() && c.SkipTotal:
+		return []request{{[]subject{functionOf(c)}, []limiter.Budget{global}}}
 	case c.Trace.IsZero():
 		return []request{{[]subject{functionOf(c)}, []limiter.Budget{global, total}}}
-	case !c.Totalled:
+	case !c.Totalled || c.SkipTotal:
 		return []request{{[]subject{traceOf(c)}, []limiter.Budget{local, lifetime}}}
 	case s.client.Mode() != valkey.ClientModeCluster:
 		return []request{{[]subject{traceOf(c), functionOf(c)}, []limiter.Budget{local, lifetime, total}}}

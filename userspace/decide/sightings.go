@@ -1,0 +1,255 @@
+package decide
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"egress-guard/userspace/decide/callgraph"
+	"egress-guard/userspace/wire/trace"
+)
+
+const (
+	// maxSightings bounds the node's memory of who saw which trace, to 10 MiB.
+	maxSightings = 1 << 15
+	// surveyEvery is how many evictions may pass before the longest queue is
+	// looked for afresh.
+	surveyEvery = 256
+)
+
+// sightings remembers which function received or sent which trace.
+//
+// Each function has two queues: one for traces that have been charged on
+// arrival, and one for the rest. When the memory is full the longest queue gives
+// up its oldest. So a flood pushes out only its own kind at its own function,
+// and a function that sees no traces takes no room.
+type sightings struct {
+	epoch time.Time
+	// expectUntil is the time after which no arrival can be a charge.
+	expectUntil atomic.Int64
+
+	mu sync.Mutex // also guards every party, sighting and unreadHost
+	// turn numbers arrivals and unread sends, which a clock could not order.
+	turn      uint64
+	parties   map[partyKey]*party
+	byTrace   map[trace.ID]*sighting // the last to receive it first
+	count     int
+	longest   *queue
+	evictions int
+}
+
+type partyKey struct{ function, scope string }
+
+// A party is a function within one tenant. It exists while a Caller is bound to it.
+type party struct {
+	partyKey
+	callers    int
+	latest     *binding
+	longestTTL time.Duration
+
+	fresh, charged queue
+	hasReceived    bool
+	receivedAt     time.Duration
+
+	hosts []*unreadHost
+	// sentTurn is that of the last unread send that matched a rule.
+	sentTurn uint64
+}
+
+// A sighting is what one party has had to do with one trace.
+type sighting struct {
+	id      trace.ID
+	party   *party
+	sibling *sighting // the next of the same trace
+
+	queue        *queue
+	older, newer *sighting
+	touchedAt    time.Duration
+
+	// The turns are those of the first and the last arrival, or 0 if none came.
+	firstTurn, lastTurn uint64
+	receivedAt          time.Duration
+	// address is that of the last arrival. Of the arrivals there, paidFor were
+	// charged and have not been passed on.
+	address address
+	paidFor uint16
+	// entered counts the arrivals from outside the network namespace that no
+	// sidecar has handed on, and entry is where the last came in.
+	entered uint16
+	entry   *callgraph.Source
+
+	vouchers vouchers
+}
+
+func (seen *sighting) received() bool { return seen.firstTurn != 0 }
+
+func newSightings() *sightings {
+	return &sightings{epoch: time.Now(), parties: map[partyKey]*party{}, byTrace: map[trace.ID]*sighting{}, longest: &queue{}}
+}
+
+func (s *sightings) now() time.Duration { return time.Since(s.epoch) }
+
+func (s *sightings) expect(until time.Duration) {
+	if int64(until) > s.expectUntil.Load() {
+		s.expectUntil.Store(int64(until))
+	}
+}
+
+// join sets the party of a new binding, which must later part from it.
+func (s *sightings) join(b *binding) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	key := partyKey{b.Function, b.Scope}
+	p := s.parties[key]
+	if p == nil {
+		p = &party{partyKey: key}
+		s.parties[key] = p
+	}
+	p.callers++
+	b.party, p.latest = p, b
+	for _, rule := range b.Policy.Rules {
+		p.longestTTL = max(p.longestTTL, rule.TTL)
+	}
+}
+
+func (s *sightings) part(p *party) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p.callers--; p.callers > 0 {
+		return
+	}
+	delete(s.parties, p.partyKey)
+	for _, q := range p.queues() {
+		for q.oldest != nil {
+			s.forget(q.oldest)
+		}
+	}
+}
+
+func (p *party) queues() [2]*queue { return [2]*queue{&p.fresh, &p.charged} }
+
+func (s *sightings) find(p *party, id trace.ID) *sighting {
+	seen := s.byTrace[id]
+	for seen != nil && seen.party != p {
+		seen = seen.sibling
+	}
+	return seen
+}
+
+// touch returns a party's sighting of a trace, made if need be, as the newest
+// of its queue. It returns nil if the party has gone.
+func (s *sightings) touch(p *party, id trace.ID, now time.Duration) *sighting {
+	if p.callers == 0 {
+		return nil
+	}
+	seen, q := s.find(p, id), &p.fresh
+	if seen != nil {
+		q = seen.queue
+		q.remove(seen)
+	} else {
+		seen = s.makeRoom(p, now)
+		*seen = sighting{id: id, party: p, sibling: s.byTrace[id]}
+		s.byTrace[id] = seen
+		s.count++
+	}
+	seen.touchedAt = now
+	q.push(seen)
+	return seen
+}
+
+// promote moves a sighting out of reach of a flood of new traces.
+func (s *sightings) promote(seen *sighting) {
+	seen.queue.remove(seen)
+	seen.party.charged.push(seen)
+}
+
+// makeRoom returns an unused sighting: one of the party's that has expired, a
+// new one, or else the oldest of the longest queue.
+func (s *sightings) makeRoom(p *party, now time.Duration) *sighting {
+	for _, q := range p.queues() {
+		if q.oldest != nil && now-q.oldest.touchedAt >= max(p.longestTTL, voucherLife) {
+			return s.forget(q.oldest)
+		}
+	}
+	if s.count < maxSightings {
+		return new(sighting)
+	}
+	if s.evictions%surveyEvery == 0 || s.longest.length <= maxSightings/(2*len(s.parties)) {
+		for _, other := range s.parties {
+			s.compete(other)
+		}
+	}
+	s.evictions++
+	s.compete(p)
+	return s.forget(s.longest.oldest)
+}
+
+func (s *sightings) compete(p *party) {
+	for _, q := range p.queues() {
+		if q.length > s.longest.length {
+			s.longest = q
+		}
+	}
+}
+
+func (s *sightings) forget(seen *sighting) *sighting {
+	seen.queue.remove(seen)
+	s.count--
+	switch first := s.byTrace[seen.id]; {
+	case first != seen:
+		first.unlink(seen)
+	case seen.sibling != nil:
+		s.byTrace[seen.id] = seen.sibling
+	default:
+		delete(s.byTrace, seen.id)
+	}
+	return seen
+}
+
+// moveFirst puts a sighting at the head of its trace's.
+func (s *sightings) moveFirst(seen *sighting) {
+	if first := s.byTrace[seen.id]; first != seen {
+		first.unlink(seen)
+		seen.sibling, s.byTrace[seen.id] = first, seen
+	}
+}
+
+// unlink takes a later sibling out of the list.
+func (seen *sighting) unlink(later *sighting) {
+	for seen.sibling != later {
+		seen = seen.sibling
+	}
+	seen.sibling = later.sibling
+}
+
+// A queue holds sightings in the order of their last use. Unlike a
+// container/list, it allocates nothing.
+type queue struct {
+	oldest, newest *sighting
+	length         int
+}
+
+func (q *queue) push(seen *sighting) {
+	seen.queue, seen.older, seen.newer = q, q.newest, nil
+	if q.newest == nil {
+		q.oldest = seen
+	} else {
+		q.newest.newer = seen
+	}
+	q.newest = seen
+	q.length++
+}
+
+func (q *queue) remove(seen *sighting) {
+	if seen.older == nil {
+		q.oldest = seen.newer
+	} else {
+		seen.older.newer = seen.newer
+	}
+	if seen.newer == nil {
+		q.newest = seen.older
+	} else {
+		seen.newer.older = seen.older
+	}
+	q.length--
+}
