@@ -52,7 +52,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 	struct packet p = {};
 	enum mode mode;
 
-	if (skb->ingress_ifindex || skb->tc_index == TO_SERVER)
+	if (skb->ingress_ifindex || skb->tc_index == TO_SERVER || skb->priority == PRIORITY_RELEASED)
 		return TC_ACT_UNSPEC; // it is only passing through
 	if (c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_STREAM) {
 		c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0);

@@ -29,6 +29,7 @@ struct net_device {
 
 struct sk_buff {
 	struct net_device *dev;
+	__u8 ip_summed : 2;
 };
 
 struct tcp_options_received {

@@ -9,19 +9,10 @@
 
 #include <bpf/bpf_helpers.h>
 
+#include "common.h"
+
 #define SLOTS (1 << 17)
 #define RING_SIZE (4 << 20)
-
-// An IPv6 address, or an IPv4 address mapped into one.
-struct address {
-	__be32 words[4];
-};
-
-// One direction of a connection. Ports are in host order.
-struct tuple {
-	struct address src, dst;
-	__u16 sport, dport;
-};
 
 enum selection_flag {
 	SELECTION_OPEN = 1 << 0,       // a child may belong to another function
@@ -217,10 +208,6 @@ struct end {
 	__u32 unused;
 };
 
-struct device_key {
-	__u64 netns, ifindex;
-};
-
 // These maps are pinned, and pass from one agent to the next. A map whose layout
 // or meaning changes needs a new name. The TC programs use no others, so that
 // any agent's serve them all.
@@ -340,15 +327,6 @@ struct {
 	__type(key, __u32);
 	__type(value, __u64);
 } beacon SEC(".maps");
-
-// The interfaces that have the TC program, and whether IPv6 can be guarded there.
-struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 65536);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, struct device_key);
-	__type(value, __u8);
-} covered SEC(".maps");
 
 static __always_inline struct globals *shared(void)
 {

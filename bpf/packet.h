@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 
-// Reads the headers of a packet, for gate.c.
+// Reads the headers of a packet.
 
 #pragma once
 
@@ -11,7 +11,7 @@
 #include <linux/ip.h>
 #include <linux/ipv6.h>
 
-#include "maps.h"
+#include "common.h"
 
 #include <bpf/bpf_endian.h>
 

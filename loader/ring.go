@@ -19,8 +19,7 @@ import (
 // keeps other readers out, and the goroutines that the last record started do
 // not run until the scheduler notices. So here the Reader never waits.
 //
-// wait and follow may run beside drain. No other two methods may run beside each other,
-// except that close ends a wait.
+// follow may run beside drain. No other two methods may run beside each other.
 type ring struct {
 	reader *ringbuf.Reader
 	record ringbuf.Record
@@ -98,19 +97,4 @@ func (r *ring) follow(ctx context.Context, asleep *uint32, read func() error) er
 		return nil
 	}
 	return errors.Join(pollErr, readErr)
-}
-
-// wait returns at the kernel's next wake-up, or after the timeout. It does not
-// see a wake-up from before the call. After close it returns an error.
-func (r *ring) wait(timeout time.Duration) error {
-	if err := r.file.SetReadDeadline(time.Now().Add(timeout)); err != nil {
-		return err
-	}
-	// The poller calls once before it waits, and again when it is woken.
-	calls := 0
-	err := r.poller.Read(func(uintptr) (done bool) {
-		calls++
-		return calls > 1
-	})
-	return ignore(err, os.ErrDeadlineExceeded)
 }

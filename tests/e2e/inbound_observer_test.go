@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"egress-guard/policy"
 	"egress-guard/tests/rig"
 	"egress-guard/userspace/gate/arrivals"
 	"egress-guard/userspace/wire/trace"
@@ -35,13 +36,16 @@ type tapped struct {
 func newTapped(t *testing.T) *tapped {
 	t.Parallel()
 	node := rig.NewNode(t)
-	observer := arrivals.New(string(node.Cgroup), slog.New(slog.NewTextHandler(t.Output(), nil)))
+	observer, err := arrivals.New(string(node.Cgroup), nil, slog.New(slog.NewTextHandler(t.Output(), nil)))
+	rig.Check(t, err)
 	t.Cleanup(observer.Close)
 	return &tapped{t, observer, node, node.Container("/fn/a"), node.Function("/visitor")}
 }
 
+var received = &policy.Policy{ReceivedTraces: true}
+
 func (w *tapped) watch() *tapped {
-	w.Watch("a", "/fn/a", true)
+	w.Watch("a", "/fn/a", received)
 	return w
 }
 
@@ -52,9 +56,9 @@ func (w *tapped) passes(cgroup string, id rig.Trace) bool {
 }
 
 // judges checks that exactly the given ids count as received.
-func (w *tapped) judges(received ...rig.Trace) {
+func (w *tapped) judges(ids ...rig.Trace) {
 	w.Helper()
-	for _, id := range received {
+	for _, id := range ids {
 		rig.Equal(w, "a received id passes", w.passes("/fn/a", id), true)
 	}
 	rig.Equal(w, "a made-up id passes", w.passes("/fn/a", rig.NewTrace()), false)
@@ -182,15 +186,6 @@ func TestInboundFallsBack(t *testing.T) {
 		visitOverTLS(t, w.visitor, w.a, swallowBody, rig.NewTrace())
 		w.fallsBack("TLS")
 	})
-	t.Run("HTTP2", func(t *testing.T) {
-		w := newTapped(t).watch()
-		conn := w.visitor.Dial(w.a.Serve(80, nil).Addr)
-		_, err := io.WriteString(conn, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-		rig.Check(t, err)
-		_, err = conn.Read(make([]byte, 1))
-		rig.Check(t, err)
-		w.fallsBack("HTTP/2")
-	})
 	t.Run("earlier requests and an older connection", func(t *testing.T) {
 		w := newTapped(t)
 		server := w.a.Serve(80, swallowBody)
@@ -256,9 +251,9 @@ func (w *tapped) listenOnUnix() {
 
 func TestInboundReadsTheHopBehindASidecar(t *testing.T) {
 	w := newTapped(t).watch()
-	w.Watch("a", "/fn/sidecar", true) // not there yet
+	w.Watch("a", "/fn/sidecar", received) // not there yet
 	sidecar := w.a.Sibling("/fn/sidecar")
-	w.Watch("a", "/fn/sidecar", true)
+	w.Watch("a", "/fn/sidecar", received)
 	w.a.Serve(80, nil)
 
 	id := rig.NewTrace()
@@ -277,7 +272,7 @@ func TestInboundReadsTheHopBehindASidecar(t *testing.T) {
 func TestInboundKeepsFunctionsApart(t *testing.T) {
 	w := newTapped(t).watch()
 	worker, nested := w.a.Sibling("/fn/a/worker"), w.a.Sibling("/fn/a/nested")
-	w.Watch("nested", "/fn/a/nested", false)
+	w.Watch("nested", "/fn/a/nested", &policy.Policy{})
 
 	ours, theirs := rig.NewTrace(), rig.NewTrace()
 	w.visitor.Get(worker.Serve(80, nil).URL, ours)
@@ -290,10 +285,10 @@ func TestInboundKeepsFunctionsApart(t *testing.T) {
 	w.fallsBack("before they were observed")
 }
 
-func TestInboundFloodBlindsOnlyItsTarget(t *testing.T) {
+func TestInboundFloodBlindsNobody(t *testing.T) {
 	w := newTapped(t).watch()
 	flooded := w.a.Sibling("/fn/flooded")
-	w.Watch("flooded", "/fn/flooded", true)
+	w.Watch("flooded", "/fn/flooded", received)
 	id := rig.NewTrace()
 	w.visitor.Get(w.a.Serve(80, nil).URL, id)
 
@@ -305,7 +300,7 @@ func TestInboundFloodBlindsOnlyItsTarget(t *testing.T) {
 	go func() {
 		defer conn.Close()
 		out := bufio.NewWriterSize(conn, 64<<10)
-		for n := range arrivals.MaxIDs + 1 {
+		for n := range rig.Scale(300_000, 30_000) {
 			fmt.Fprintf(out, "GET / HTTP/1.1\r\ntraceparent: 00-%032x-00f067aa0ba902b7-01\r\n\r\n", n+1)
 		}
 		_ = out.Flush()
@@ -313,7 +308,6 @@ func TestInboundFloodBlindsOnlyItsTarget(t *testing.T) {
 	_, err = io.Copy(io.Discard, accepted)
 	rig.Check(t, err)
 
-	// Whether the ring or the ids ran out first depends on the machine.
-	rig.Equal(t, "the flooded function falls back", w.Fallback("flooded") != "", true)
+	rig.Equal(t, "the fallback of the flooded function", w.Fallback("flooded"), "")
 	w.judges(id)
 }

@@ -162,6 +162,7 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 		previous.Dismiss(upgrade.Terms{TookMetrics: a.metrics.inherited, DrainTimeout: a.DrainTimeout})
 	}
 	// The predecessor has stopped reading the ring. What was held since waits there.
+	a.inbound.Start()
 	a.gate.Start(a.fail)
 	a.announce(previous)
 	return nil

@@ -35,7 +35,9 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.onClose(a.datapath.Close)
 
 	a.table = limiter.NewTable(a.MaxTraces)
-	a.inbound = arrivals.New(a.CgroupRoot, a.Logger)
+	if a.inbound, err = arrivals.New(a.CgroupRoot, a.datapath, a.Logger); err != nil {
+		return err
+	}
 	a.onClose(a.inbound.Close)
 	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
 	if a.Store.URL != "" {
@@ -71,5 +73,6 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(a.gate.Close)
+	a.inbound.Connect(arrivals.Charging{Guard: a.guard, Roster: a.roster, Sockets: a.gate.Sockets})
 	return nil
 }

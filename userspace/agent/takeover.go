@@ -39,6 +39,7 @@ func (a *agent) Resume() {
 func (a *agent) Resign(terms upgrade.Terms) {
 	a.stopping.Store(true)
 	a.gate.Yield()
+	a.inbound.Yield()
 	a.successorsDrain.Store(int64(terms.DrainTimeout))
 	a.commands.Close()
 	if terms.TookMetrics {

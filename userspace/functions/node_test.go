@@ -135,10 +135,10 @@ func (n *node) DeleteCgroup(id uint64) error {
 	return nil
 }
 
-func (n *node) Watch(function, cgroup string, received bool) {
+func (n *node) Watch(function, cgroup string, p *policy.Policy) {
 	var gate chan struct{}
 	n.locked(func() {
-		n.watched[cgroup] = watch{function, received}
+		n.watched[cgroup] = watch{function, p.ReceivedTraces}
 		gate, n.gate = n.gate, nil
 	})
 	if gate != nil {

@@ -112,7 +112,7 @@ func (r *reconciler) gather(policies *policy.Set, reloaded bool) change {
 	return c
 }
 
-// tellArrivals is the slow step: it may load and attach a program for each cgroup.
+// tellArrivals is the slow step: it may attach programs for each cgroup.
 func (r *reconciler) tellArrivals(diff difference) {
 	unwatched := map[string]bool{} // by path
 	for _, e := range diff.removed {
@@ -124,7 +124,7 @@ func (r *reconciler) tellArrivals(diff difference) {
 		selection := u.after.kernel.Selection
 		switch {
 		case u.after.top && (!u.before.top || u.rebinds()):
-			r.Arrivals.Watch(selection.Function, u.after.Path, selection.Policy.ReceivedTraces)
+			r.Arrivals.Watch(selection.Function, u.after.Path, selection.Policy)
 			delete(unwatched, u.after.Path) // it may have the path of one that has gone
 		case u.before.top && !u.after.top:
 			unwatched[u.after.Path] = true

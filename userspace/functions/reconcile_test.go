@@ -124,8 +124,8 @@ func TestReconcilingEqualsStartingAfresh(t *testing.T) {
 // A journal records what the arrivals are told.
 type journal []string
 
-func (j *journal) Watch(_, cgroup string, _ bool) { *j = append(*j, "watch "+cgroup) }
-func (j *journal) Forget(cgroup string)           { *j = append(*j, "forget "+cgroup) }
+func (j *journal) Watch(_, cgroup string, _ *policy.Policy) { *j = append(*j, "watch "+cgroup) }
+func (j *journal) Forget(cgroup string)                     { *j = append(*j, "forget "+cgroup) }
 
 // The arrivals drop a function's received traces with its last cgroup.
 func TestAFunctionThatMovesToAnotherCgroupIsWatchedThroughout(t *testing.T) {

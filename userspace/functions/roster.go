@@ -44,7 +44,7 @@ type Kernel interface {
 // that a policy selects directly, before that cgroup's calls are judged. A Watch
 // replaces any earlier one of the same path.
 type Arrivals interface {
-	Watch(function, cgroup string, received bool)
+	Watch(function, cgroup string, p *policy.Policy)
 	Forget(cgroup string)
 }
 

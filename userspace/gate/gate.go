@@ -162,6 +162,9 @@ func (g *Gate) Close() {
 	g.namespaces.Close()
 }
 
+// Sockets returns those that send into a namespace, or nil if it is not prepared.
+func (g *Gate) Sockets(netns uint64) *inject.Sockets { return g.namespaces.Sockets(netns) }
+
 // Own says whether this agent is the one that repairs and restores namespaces.
 func (g *Gate) Own(own bool) { g.namespaces.Own(own) }
 

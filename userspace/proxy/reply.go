@@ -139,6 +139,17 @@ func (s *session) sendFinalReply() step {
 	return stepHangUp
 }
 
+// LastRefusal returns the whole 429 for a connection that ends with it.
+func LastRefusal(d decide.Decision, noBody bool) []byte {
+	r := reply{status: statusRefused, decision: d, close: true}
+	body := r.appendBody(nil)
+	head := r.appendHead(nil, len(body))
+	if noBody {
+		return head
+	}
+	return append(head, body...)
+}
+
 func (s *session) sendReply() error {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)

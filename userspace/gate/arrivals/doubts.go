@@ -15,11 +15,9 @@ const (
 	reasonEarlier     reason = "earlier_requests"
 	reasonOlder       reason = "older_connection"
 	reasonTLS         reason = "tls"
-	reasonHTTP2       reason = "http2"
 	reasonUpgraded    reason = "upgraded"
 	reasonNotHTTP     reason = "not_http"
 	reasonLost        reason = "lost_events"
-	reasonTooManyIDs  reason = "too_many_ids"
 	reasonInherited   reason = "inherited_listener"
 	reasonUnix        reason = "unix_listener"
 	reasonUnixAndTCP  reason = "unix_and_tcp"
@@ -30,11 +28,9 @@ var explanations = map[reason]string{
 	reasonEarlier:     "it was serving requests before they were observed",
 	reasonOlder:       "data arrived on a connection older than the observation",
 	reasonTLS:         "requests arrive over TLS",
-	reasonHTTP2:       "requests arrive over HTTP/2",
 	reasonUpgraded:    "data arrives on a WebSocket or another upgraded connection",
-	reasonNotHTTP:     "data arrived that cannot be read as HTTP/1",
+	reasonNotHTTP:     "data arrived that cannot be read as HTTP",
 	reasonLost:        "inbound events were lost",
-	reasonTooManyIDs:  "it receives more trace ids than can be remembered",
 	reasonInherited:   "it listens on a socket that was made outside its cgroup",
 	reasonUnix:        "it listens only on a Unix socket",
 	reasonUnixAndTCP:  "it listens on a Unix socket, and no trace id has come over TCP",

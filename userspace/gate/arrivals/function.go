@@ -1,118 +1,53 @@
 package arrivals
 
 import (
-	"log/slog"
 	"slices"
-	"strings"
 	"sync"
 	"time"
-
-	"egress-guard/loader"
-	"egress-guard/userspace/wire/trace"
 )
 
-const (
-	// drainInterval is how long a request can lie in the ring when nobody asks.
-	drainInterval = time.Second
-	// expireInterval is how often memory is given back.
-	expireInterval = 10 * time.Second
-)
-
-// A function is the tap and the ledger of one function. Nothing in it is
-// shared with another, so a flood slows and blinds only its own target.
+// A function is the ledger of one function, and that ledger's [host]. It shares no
+// limit with another, so a flood slows and blinds only its own target. All but the
+// survey belongs to the observer's lock.
 type function struct {
-	name   string
-	logger *slog.Logger
-
-	mu       sync.Mutex
-	tap      *loader.InboundTap // nil if it would not load, or once closed
+	observer *Observer
+	name     string
+	number   uint32 // its name in the kernel
+	cgroups  map[string]*selection
+	unread   []*selection // those that the programs could not be attached to
 	ledger   *ledger
-	lost     uint64    // the tap's count at the last drain
-	untapped int       // cgroups of the function that the tap does not cover
-	excused  time.Time // when an unknown id last passed because of a doubt
 
-	surveyMu  sync.Mutex // taken before mu
+	excused time.Time // when an unknown id last passed because of a doubt
+	logged  string    // the fallback that the log last named
+
+	surveyMu  sync.Mutex // taken before the observer's
 	surveyDue time.Time
 }
 
-func newFunction(name string, logger *slog.Logger) *function {
-	f := &function{name: name, logger: logger.With("function", name)}
-	tap, err := loader.NewInboundTap()
-	if err != nil {
-		f.logger.Error("cannot observe inbound requests", "error", err)
-		f.ledger = newLedger(func(loader.InboundFlow, uint32, uint32) {})
-		return f
-	}
-	f.tap, f.ledger = tap, newLedger(tap.Omit)
-	go f.run(tap)
+func newFunction(o *Observer, name string, number uint32) *function {
+	f := &function{observer: o, name: name, number: number, cgroups: map[string]*selection{}}
+	f.ledger = newLedger(f)
 	return f
 }
 
-// run keeps the ring from filling, until the tap is closed.
-func (f *function) run(tap *loader.InboundTap) {
-	expired, logged := time.Now(), ""
-	for tap.Wait(drainInterval) == nil {
-		f.mu.Lock()
-		now := f.drain()
-		if now.Sub(expired) >= expireInterval && f.tap != nil {
-			f.ledger.expire(now)
-			expired = now
-		}
-		fallback := explain(f.fallback(now))
-		f.mu.Unlock()
+func (f *function) raise(why doubt) { f.ledger.doubts.raise(why, time.Now().Add(Retention)) }
 
-		if fallback != logged && fallback != "" {
-			f.logger.Warn("traces: received falls back to any", "reason", fallback)
-		} else if fallback != logged {
-			f.logger.Info("traces: received is in force again")
-		}
-		logged = fallback
+func (f *function) setUnread(s *selection, unread bool) {
+	if at := slices.Index(f.unread, s); at >= 0 {
+		f.unread = slices.Delete(f.unread, at, at+1)
+		f.raise(doubt{reasonUnavailable, wholeFunction}) // whatever arrived until now was missed
+	}
+	if unread {
+		f.unread = append(f.unread, s)
 	}
 }
 
-// drain brings the ledger up to the present, which it returns. The caller holds mu.
-func (f *function) drain() time.Time {
-	now := time.Now()
-	if f.tap == nil {
-		return now
-	}
-	lost, err := f.tap.Drain(func(segment loader.InboundSegment) { f.ledger.observe(segment, now) })
-	if err != nil || lost != f.lost {
-		f.ledger.doubts.raise(doubt{reasonLost, wholeFunction}, now.Add(Retention))
-	}
-	if err == nil {
-		f.lost = lost
-	}
-	return now
-}
-
-// received reports whether id is known to have arrived. A request that the
-// function has read is in the ring by now, so after a drain "no" is final.
-func (f *function) received(id trace.ID) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.ledger.ids.renew(id, time.Now()) || f.ledger.ids.renew(id, f.drain())
-}
-
-// excuses reports whether an unknown id must be let through. cgroup is called
-// only if the answer depends on it.
-func (f *function) excuses(cgroup func() uint64) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	now := time.Now()
-	if len(f.reasons(wholeFunction, now)) == 0 ||
-		f.ledger.doubts.sidecarOnly(now) && len(f.reasons(cgroup(), now)) == 0 {
-		return false
-	}
-	f.excused = now
-	return true
-}
-
+// reasons returns why a request for the cgroup may have gone unread.
 func (f *function) reasons(cgroup uint64, now time.Time) []reason {
-	if f.tap == nil || f.untapped > 0 {
+	if len(f.unread) > 0 {
 		return []reason{reasonUnavailable}
 	}
-	return f.ledger.reasons(cgroup, now)
+	return f.ledger.doubts.about(cgroup, now)
 }
 
 // fallback returns the reasons to show to an operator. What a sidecar receives
@@ -125,36 +60,11 @@ func (f *function) fallback(now time.Time) []reason {
 	return reasons
 }
 
-func (f *function) raise(why doubt) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.ledger.doubts.raise(why, time.Now().Add(Retention))
-}
-
-// addUntapped adds to the count of cgroups that the tap misses.
-func (f *function) addUntapped(n int) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.untapped += n
-	// Whatever arrived until now was missed too.
-	f.ledger.doubts.raise(doubt{reasonUnavailable, wholeFunction}, time.Now().Add(Retention))
-}
-
-func (f *function) close() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.tap != nil {
-		if err := f.tap.Close(); err != nil {
-			f.logger.Warn("close inbound tap", "error", err)
-		}
-		f.tap = nil
-	}
-}
-
-func explain(reasons []reason) string {
-	texts := make([]string, len(reasons))
-	for i, why := range reasons {
-		texts[i] = explanations[why]
-	}
-	return strings.Join(texts, "; ")
+// EndsTLS reports whether requests have lately reached a function over TLS, and so
+// could be neither read nor charged.
+func (o *Observer) EndsTLS(function string) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	f := o.functions[function]
+	return f != nil && slices.Contains(f.fallback(o.drain()), reasonTLS)
 }

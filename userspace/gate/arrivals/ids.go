@@ -1,6 +1,7 @@
 package arrivals
 
 import (
+	"encoding/binary"
 	"slices"
 	"time"
 
@@ -13,44 +14,84 @@ const (
 	Retention = 5 * time.Minute
 
 	// MaxIDs is how many ids are remembered for one function.
-	MaxIDs = 1 << 18
+	MaxIDs = 1 << 22
 
 	generationSpan = time.Minute
-	generationSize = MaxIDs / 16
+	generationSize = 1 << 14
 )
 
-// A generation holds ids that are forgotten together. Dropping a whole map
-// needs no sweep and no time per id, and gives its memory back.
+// A generation holds ids that are forgotten together, which needs no sweep and no
+// time per id. Once it is full it keeps only four bytes of each. So a full set
+// takes one made-up id in a thousand for received, and never the other way round.
 type generation struct {
-	ids     map[trace.ID]struct{}
-	expires time.Time
+	ids          map[trace.ID]struct{} // nil once it is closed
+	fingerprints []uint32              // in order
+	expires      time.Time
 }
 
-// idSet remembers each id for Retention, and for up to generationSpan more.
+// fingerprint is part of the snapshot format.
+func fingerprint(id trace.ID) uint32 {
+	const odd = 0x9e3779b97f4a7c15
+	return uint32((binary.BigEndian.Uint64(id[:])*odd + binary.BigEndian.Uint64(id[8:])) * odd >> 32)
+}
+
+func (g *generation) close() {
+	g.fingerprints = slices.Grow(g.fingerprints, len(g.ids))
+	for id := range g.ids {
+		g.fingerprints = append(g.fingerprints, fingerprint(id))
+	}
+	slices.Sort(g.fingerprints)
+	g.ids = nil
+}
+
+func (g *generation) has(id trace.ID) bool {
+	_, found := g.ids[id]
+	if !found {
+		_, found = slices.BinarySearch(g.fingerprints, fingerprint(id))
+	}
+	return found
+}
+
+// idSet remembers each id for Retention, and for up to generationSpan more. Past
+// MaxIDs it forgets those that have been idle for longest.
 type idSet struct {
 	generations []generation // oldest first
-	// missingUntil is when the last of the ids dropped for room would have
-	// been forgotten anyway.
-	missingUntil time.Time
 }
 
 func (s *idSet) add(id trace.ID, now time.Time) {
-	last := len(s.generations) - 1
-	if last < 0 || len(s.generations[last].ids) >= generationSize ||
-		s.generations[last].expires.Before(now.Add(Retention)) {
-		s.insert(generation{map[trace.ID]struct{}{}, now.Add(Retention + generationSpan)})
+	last := s.newest()
+	if last == nil || last.ids == nil || len(last.ids) >= generationSize || last.expires.Before(now.Add(Retention)) {
+		var ids map[trace.ID]struct{}
+		if last != nil && len(last.ids) >= generationSize {
+			ids = last.ids // the next is likely to fill up too
+			last.close()
+			clear(ids)
+		} else {
+			ids = map[trace.ID]struct{}{}
+		}
+		s.makeRoom()
+		s.generations = append(s.generations, generation{ids: ids, expires: now.Add(Retention + generationSpan)})
 	}
-	s.generations[len(s.generations)-1].ids[id] = struct{}{}
+	s.newest().ids[id] = struct{}{}
 }
 
-// insert adds a generation, and drops the oldest ones to leave it room to fill.
-func (s *idSet) insert(g generation) {
-	for len(s.generations) > 0 && s.len()+generationSize > MaxIDs {
-		if dropped := s.generations[0]; len(dropped.ids) > 0 && dropped.expires.After(s.missingUntil) {
-			s.missingUntil = dropped.expires
-		}
+func (s *idSet) newest() *generation {
+	if s.empty() {
+		return nil
+	}
+	return &s.generations[len(s.generations)-1]
+}
+
+// makeRoom drops the oldest generations until another one fits.
+func (s *idSet) makeRoom() {
+	for s.len()+generationSize > MaxIDs {
 		s.generations = slices.Delete(s.generations, 0, 1)
 	}
+}
+
+// insert adds a generation of another agent's.
+func (s *idSet) insert(g generation) {
+	s.makeRoom()
 	at := len(s.generations)
 	for at > 0 && s.generations[at-1].expires.After(g.expires) {
 		at--
@@ -58,13 +99,20 @@ func (s *idSet) insert(g generation) {
 	s.generations = slices.Insert(s.generations, at, g)
 }
 
+// isRecent is a quick test for an id that needs no renewing.
+func (s *idSet) isRecent(id trace.ID, now time.Time) bool {
+	last := s.newest()
+	return last != nil && !last.expires.Before(now.Add(Retention)) && last.has(id)
+}
+
 // renew reports whether id is remembered, and if so starts its time anew.
 func (s *idSet) renew(id trace.ID, now time.Time) bool {
-	for _, g := range slices.Backward(s.generations) {
-		if _, ok := g.ids[id]; !ok || !now.Before(g.expires) {
+	for i, g := range slices.Backward(s.generations) {
+		if !now.Before(g.expires) || !g.has(id) {
 			continue
 		}
-		if g.expires.Before(now.Add(Retention)) {
+		nextToGo := i < len(s.generations)-MaxIDs/generationSize/2
+		if nextToGo || g.expires.Before(now.Add(Retention)) {
 			delete(g.ids, id)
 			s.add(id, now)
 		}
@@ -83,7 +131,7 @@ func (s *idSet) empty() bool { return len(s.generations) == 0 }
 
 func (s *idSet) len() (n int) {
 	for _, g := range s.generations {
-		n += len(g.ids)
+		n += len(g.ids) + len(g.fingerprints)
 	}
 	return n
 }

@@ -5,13 +5,14 @@ import (
 	"time"
 
 	"egress-guard/loader"
-	"egress-guard/userspace/wire/trace"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/http1"
 )
 
 const (
 	// maxFlows is how many connections are followed for one function.
 	maxFlows = 1 << 14
-	// maxBuffered bounds one function's partial heads and early segments.
+	// maxBuffered bounds one function's partial heads, and the segments that wait.
 	maxBuffered = 4 << 20
 	// worthOmitting is how many unwanted bytes repay telling the kernel.
 	worthOmitting = 64 << 10
@@ -24,39 +25,48 @@ const (
 
 type flow struct {
 	stream
-	seen   time.Time
-	closed bool
-	// omitted is the position up to which the kernel leaves payload out, or 0.
+	hold
+	responses responses
+
+	key     loader.InboundFlow
+	seen    time.Time
+	closed  bool
+	counted int // its part of the ledger's buffered bytes
+	order   loader.Order
+	// omitted is the position up to which the kernel leaves payload out.
 	omitted int64
 }
 
-// ledger is what one function is known, or feared, to have received. It
-// follows the function's connections; it does no I/O and reads no clock.
+// ledger follows one function's connections, and knows what it has received, or is
+// feared to have. It reads no clock, and does no I/O but through its host.
 type ledger struct {
-	ids    idSet
-	doubts doubts
+	host     host
+	keepsIDs bool
+	ids      idSet
+	doubts   doubts
 
 	flows    map[loader.InboundFlow]*flow
 	buffered int
-	omit     func(flow loader.InboundFlow, from, length uint32)
 	requests uint64
 
 	// The segment in hand, for the findings methods.
-	current loader.InboundFlow
+	current *flow
+	segment *loader.InboundSegment
 	now     time.Time
 }
 
-func newLedger(omit func(flow loader.InboundFlow, from, length uint32)) *ledger {
-	return &ledger{doubts: newDoubts(), flows: map[loader.InboundFlow]*flow{}, omit: omit}
+func newLedger(h host) *ledger {
+	return &ledger{host: h, doubts: newDoubts(), flows: map[loader.InboundFlow]*flow{}}
 }
 
-func (l *ledger) observe(segment loader.InboundSegment, now time.Time) {
+// observe takes a segment that a client has sent.
+func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 	key := segment.Flow
 	f := l.flows[key]
 	switch {
 	case segment.Opens && (f == nil || f.origin != segment.Seq || f.closed):
 		f = l.follow(key, stream{origin: segment.Seq})
-	case f != nil && f.covers(segment.Seq):
+	case f != nil && (f.refusal != nil || f.covers(segment.Seq)):
 	case segment.Length > 0:
 		f = l.follow(key, stream{origin: segment.Seq, reader: reader{why: reasonOlder}})
 	default:
@@ -64,24 +74,64 @@ func (l *ledger) observe(segment loader.InboundSegment, now time.Time) {
 	}
 	f.seen = now
 	f.closed = f.closed || segment.Closes || segment.Resets
+	if f.refusal != nil {
+		l.observeRefused(f, segment)
+		return
+	}
 
-	l.current, l.now = key, now
-	before := f.buffered()
-	f.add(segment, maxBuffered-l.buffered, l)
-	l.buffered += f.buffered() - before
-	l.spareKernel(key, f)
+	l.current, l.segment, l.now = f, segment, now
+	if l.buffered > maxBuffered-2*http1.MaxHead {
+		l.shed()
+	}
+	if segment.Held && !l.take(f, segment) {
+		return
+	}
+	f.add(segment, max(maxBuffered-l.buffered, 0), l)
+	l.release(f)
+	if segment.Held {
+		f.detach(segment)
+	}
+	l.settle(f)
 }
 
-func (l *ledger) request(id trace.ID) {
+// observeResponse takes a segment that the function has sent.
+func (l *ledger) observeResponse(segment *loader.InboundSegment) {
+	f := l.flows[segment.Flow]
+	if f == nil || f.refusal != nil && f.refusal.speaking {
+		return
+	}
+	if f.responses.add(segment); f.refusal != nil {
+		l.refuseIfDue(f)
+	}
+}
+
+func (l *ledger) request(r request) {
+	f := l.current
+	if f.refusal != nil {
+		return // the function never gets it
+	}
 	l.requests++
-	if !id.IsZero() {
+	if l.keepsIDs && !r.trace.IsZero() {
 		if l.ids.empty() {
 			l.doubts.dismiss(reasonUnixAndTCP)
 		}
-		l.ids.add(id, l.now)
+		l.ids.add(r.trace, l.now)
 	}
-	if source := l.current.Source.Addr(); source.IsLoopback() || source == l.current.Destination.Addr() {
-		l.doubts.relayed[l.current.Cgroup] = l.now.Add(Retention)
+	source := f.key.Source.Addr()
+	local := source.IsLoopback() || source == f.key.Destination.Addr()
+	if local {
+		l.doubts.relayed[f.key.Cgroup] = l.now.Add(Retention)
+	}
+
+	c := call{
+		Arrival: decide.Arrival{Trace: r.trace, Host: r.host, Target: r.target, Local: local, Held: f.withheld && !l.segment.Lapsed},
+		cut:     f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
+	}
+	if !r.http2 {
+		c.turn = f.responses.expect(r.asked, l.segment)
+	}
+	if !r.trace.IsZero() {
+		l.ask(f, c)
 	}
 }
 
@@ -95,25 +145,61 @@ func (l *ledger) noteUnixAndTCP(cgroup uint64, now time.Time) {
 }
 
 func (l *ledger) unreadable(why reason) {
-	l.doubts.raise(doubt{why, l.current.Cgroup}, l.now.Add(Retention))
+	l.doubts.raise(doubt{why, l.current.key.Cgroup}, l.now.Add(Retention))
 }
 
-// spareKernel tells the kernel which of the coming bytes it need not copy.
-func (l *ledger) spareKernel(key loader.InboundFlow, f *flow) {
-	if f.omitted > f.highest {
+// settle counts what a flow holds now, and tells the kernel which of the coming
+// bytes it need neither copy nor hold.
+func (l *ledger) settle(f *flow) {
+	l.count(f)
+	if f.refusal != nil {
 		return
 	}
-	unwanted := f.next - f.highest
-	if f.reader.finished() && f.highest > worthOmitting {
-		unwanted = math.MaxInt32
+	order := f.order
+	if f.repeats >= maxRepeats || f.reader.finished() && f.netns != 0 {
+		order.Treatment = loader.Unheld
 	}
-	if unwanted >= worthOmitting {
-		unwanted = min(unwanted, math.MaxInt32)
-		f.omitted = f.highest + unwanted
-		l.omit(key, f.sequence(f.highest), uint32(unwanted))
-	} else if f.omitted != 0 {
-		f.omitted = 0
-		l.omit(key, 0, 0)
+	if f.omitted <= f.highest {
+		unwanted := min(f.next-f.highest, math.MaxInt32)
+		if f.reader.finished() && f.highest > worthOmitting {
+			unwanted = math.MaxInt32
+		}
+		order.From, order.Length = 0, 0
+		if unwanted >= worthOmitting {
+			order.From, order.Length, f.omitted = f.sequence(f.highest), uint32(unwanted), f.highest+unwanted
+		}
+	}
+	l.setOrder(f, order) // it only saves work
+}
+
+func (l *ledger) count(f *flow) {
+	size := f.buffered() + f.bytes
+	l.buffered, f.counted = l.buffered+size-f.counted, size
+}
+
+func (l *ledger) setOrder(f *flow, order loader.Order) bool {
+	if order != f.order && l.host.order(f.key, order) {
+		f.order = order
+	}
+	return order == f.order
+}
+
+// shed gives up the other connections that keep more than the average, so that heads
+// which never end leave room for those that do. Such a connection is read again
+// from its next request. One that waits for the store is spared.
+func (l *ledger) shed() {
+	var hoarders []*flow
+	total := 0
+	for _, f := range l.flows {
+		if f.counted > 0 && len(f.calls) == 0 && f != l.current {
+			hoarders, total = append(hoarders, f), total+f.counted
+		}
+	}
+	for _, f := range hoarders {
+		if f.counted >= total/len(hoarders) {
+			l.doubts.raise(doubt{reasonLost, f.key.Cgroup}, l.now.Add(Retention))
+			l.drop(f.key)
+		}
 	}
 }
 
@@ -122,7 +208,7 @@ func (l *ledger) follow(key loader.InboundFlow, s stream) *flow {
 	if len(l.flows) >= maxFlows {
 		l.evict()
 	}
-	f := &flow{stream: s}
+	f := &flow{stream: s, key: key}
 	l.flows[key] = f
 	return f
 }
@@ -134,11 +220,16 @@ func (l *ledger) drop(key loader.InboundFlow) {
 	if f == nil {
 		return
 	}
-	if f.omitted != 0 {
-		l.omit(key, 0, 0)
-	}
-	l.buffered -= f.buffered()
+	l.setOrder(f, loader.Order{})
+	l.buffered -= f.counted
 	delete(l.flows, key)
+}
+
+// close takes back all orders.
+func (l *ledger) close() {
+	for key := range l.flows {
+		l.drop(key)
+	}
 }
 
 // evict drops the flow that will be missed least among a random few.
@@ -161,12 +252,17 @@ const (
 	worthNothing = iota
 	worthLittle  // its next segment will tell us as much as we know now
 	worthKeeping
+	worthMost // HTTP/2 cannot be picked up again
 )
 
 func (f *flow) worth() int {
 	switch {
+	case len(f.calls) > 0:
+		return worthKeeping
 	case f.closed:
 		return worthNothing
+	case f.reader.frames != nil:
+		return worthMost
 	case !f.reader.following(), f.reader.betweenRequests() && f.next == f.highest:
 		return worthLittle
 	}
@@ -179,14 +275,8 @@ func (l *ledger) expire(now time.Time) {
 	l.doubts.expire(now)
 	for key, f := range l.flows {
 		idle := now.Sub(f.seen)
-		if f.closed && idle > closedLinger || idle > Retention {
+		if f.closed && idle > closedLinger || idle > Retention && f.reader.frames == nil {
 			l.drop(key)
 		}
 	}
-}
-
-// reasons returns why a call from the cgroup cannot be judged, if it cannot.
-func (l *ledger) reasons(cgroup uint64, now time.Time) []reason {
-	l.doubts.raise(doubt{reasonTooManyIDs, wholeFunction}, l.ids.missingUntil)
-	return l.doubts.about(cgroup, now)
 }

@@ -1,7 +1,6 @@
 package arrivals
 
 import (
-	"maps"
 	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,7 +10,7 @@ import (
 
 var (
 	requestsDesc = prometheus.NewDesc("egress_guard_inbound_requests_total",
-		"Inbound requests read for traces: received.", []string{"function"}, nil)
+		"Inbound requests that have been read.", []string{"function"}, nil)
 	tracesDesc = prometheus.NewDesc("egress_guard_inbound_traces",
 		"Trace ids that the function received and that are remembered.", []string{"function"}, nil)
 	fallbackDesc = prometheus.NewDesc("egress_guard_inbound_fallback",
@@ -27,22 +26,30 @@ func (o *Observer) Describe(descs chan<- *prometheus.Desc) {
 
 // Collect implements [prometheus.Collector].
 func (o *Observer) Collect(metrics chan<- prometheus.Metric) {
-	o.mu.RLock()
-	functions := slices.Collect(maps.Values(o.functions))
-	o.mu.RUnlock()
+	type counts struct {
+		name     string
+		requests uint64
+		keepsIDs bool
+		ids      int
+		reasons  []reason
+	}
+	o.mu.Lock()
+	now, all := o.drain(), make([]counts, 0, len(o.functions))
+	for _, f := range o.functions {
+		all = append(all, counts{f.name, f.ledger.requests, f.ledger.keepsIDs, f.ledger.ids.len(), f.fallback(now)})
+	}
+	o.mu.Unlock()
 
-	for _, f := range functions {
-		f.mu.Lock()
-		reasons := f.fallback(f.drain())
-		requests, ids := f.ledger.requests, f.ledger.ids.len()
-		f.mu.Unlock()
-
+	for _, f := range all {
 		name := decide.Label(f.name)
-		metrics <- prometheus.MustNewConstMetric(requestsDesc, prometheus.CounterValue, float64(requests), name)
-		metrics <- prometheus.MustNewConstMetric(tracesDesc, prometheus.GaugeValue, float64(ids), name)
+		metrics <- prometheus.MustNewConstMetric(requestsDesc, prometheus.CounterValue, float64(f.requests), name)
+		if !f.keepsIDs {
+			continue
+		}
+		metrics <- prometheus.MustNewConstMetric(tracesDesc, prometheus.GaugeValue, float64(f.ids), name)
 		for why := range explanations {
 			value := 0.0
-			if slices.Contains(reasons, why) {
+			if slices.Contains(f.reasons, why) {
 				value = 1
 			}
 			metrics <- prometheus.MustNewConstMetric(fallbackDesc, prometheus.GaugeValue, value, name, string(why))

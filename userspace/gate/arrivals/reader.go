@@ -15,9 +15,20 @@ const (
 	maxSkip = 1 << 40
 )
 
+// A request is what has been read of a head. Its slices are valid only during the call.
+type request struct {
+	trace        trace.ID
+	host, target []byte
+	asked        http1.Asked
+	// offset is where, in the bytes in hand, it can be stopped: at the start of its
+	// head, or at its scheme if it is spoilable.
+	offset           int
+	http2, spoilable bool
+}
+
 // findings receives what a connection turns out to carry.
 type findings interface {
-	request(id trace.ID)
+	request(r request)
 	unreadable(why reason)
 }
 
@@ -31,15 +42,27 @@ type reader struct {
 	head    []byte // the start of a head that is split over segments
 	body    http1.Body
 	offered bool // the last request offered to switch protocols
+
+	frames *frames // in place of all those, after HTTP/2's preface
+}
+
+// buffered returns the memory that a head which has not ended may take.
+func (r *reader) buffered() int {
+	if r.frames != nil {
+		return min(r.frames.fields.size, 2*http1.MaxHead)
+	}
+	return cap(r.head)
 }
 
 func (r *reader) following() bool { return r.why == "" }
 
-func (r *reader) betweenRequests() bool { return r.following() && r.head == nil && r.body.Done() }
+func (r *reader) betweenRequests() bool {
+	return r.following() && r.frames == nil && r.head == nil && r.body.Done()
+}
 
-// finished reports whether HTTP/1 cannot come back on this connection.
+// finished reports whether HTTP cannot come back on this connection.
 func (r *reader) finished() bool {
-	return r.why == reasonTLS || r.why == reasonHTTP2 || r.why == reasonUpgraded
+	return r.why == reasonTLS || r.why == reasonUpgraded
 }
 
 // resume follows the connection again if a segment begins with a request.
@@ -60,6 +83,9 @@ func (r *reader) resume(payload []byte) bool {
 // read returns how many bytes are dealt with. That is more than it was given
 // when a body goes on, and fewer when it has stopped following.
 func (r *reader) read(data []byte, out findings) int64 {
+	if r.frames != nil {
+		return r.readFrames(data, 0, out)
+	}
 	for done := 0; ; {
 		n, err := r.body.Scan(data[done:])
 		done += n
@@ -73,26 +99,40 @@ func (r *reader) read(data []byte, out findings) int64 {
 			return int64(done) + rest
 		}
 
-		n, err = r.readHead(data[done:], out)
+		seen := len(r.head)
+		n, err = r.readHead(data[done:], done, out)
+		if errors.Is(err, http1.ErrHTTP2) {
+			*r = reader{frames: newFrames(seen)}
+			return r.readFrames(data, done, out)
+		}
 		if err != nil {
-			return int64(done + r.stop(data[done:], err))
+			return int64(done + r.stop(data[done:]))
 		}
 		done += n
 	}
 }
 
-func (r *reader) readHead(data []byte, out findings) (int, error) {
+func (r *reader) readFrames(data []byte, from int, out findings) int64 {
+	r.frames.skip += int64(from)
+	n, err := r.frames.read(data, out)
+	if err != nil {
+		*r = reader{why: reasonNotHTTP}
+	}
+	return n
+}
+
+func (r *reader) readHead(data []byte, offset int, out findings) (int, error) {
 	head, before := data, len(r.head)
 	if before > 0 {
 		r.head = append(r.head, data[:min(len(data), http1.MaxHead-before)]...)
 		head = r.head
 	}
-	var request http1.Request
-	switch err := r.parser.Parse(head, &request); {
+	var parsed http1.Request
+	switch err := r.parser.Parse(head, &parsed); {
 	case err == nil:
-		out.request(request.Trace)
-		*r = reader{body: request.Body, offered: request.Upgrade}
-		return request.Len - before, nil
+		out.request(request{trace: parsed.Trace, host: parsed.Host, target: parsed.Target, asked: parsed.Asked(), offset: offset})
+		*r = reader{body: parsed.Body, offered: parsed.Upgrade}
+		return parsed.Len - before, nil
 	case !errors.Is(err, http1.ErrIncomplete):
 		return 0, err
 	case r.parser.Blank():
@@ -104,11 +144,9 @@ func (r *reader) readHead(data []byte, out findings) (int, error) {
 }
 
 // stop records why data is no request, and returns how much of it is harmless.
-func (r *reader) stop(data []byte, err error) (harmless int) {
+func (r *reader) stop(data []byte) (harmless int) {
 	why := reasonNotHTTP
 	switch {
-	case errors.Is(err, http1.ErrHTTP2):
-		why = reasonHTTP2
 	case r.head == nil && data[0] == tlsHandshake:
 		why = reasonTLS
 		// A ClientHello carries no request. If the port does not speak TLS,

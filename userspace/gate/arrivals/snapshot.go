@@ -2,6 +2,7 @@ package arrivals
 
 import (
 	"cmp"
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -19,21 +20,23 @@ const snapshotVersion = 1
 type snapshot struct {
 	Version   int
 	Functions map[string]ledgerSnapshot
+	Sightings []byte `json:",omitempty"` // who could be sending which trace on
 }
 
 type ledgerSnapshot struct {
-	Taken        time.Time
-	Cgroups      []uint64 // those that the tap covered
-	Generations  []generationSnapshot
-	MissingUntil time.Time
-	Doubts       []doubtSnapshot
-	Relayed      map[uint64]time.Time
-	Flows        []flowSnapshot
+	Taken       time.Time
+	Cgroups     []uint64 // those that were read
+	Generations []generationSnapshot
+	IDless      bool `json:",omitempty"` // the function did not have `traces: received`
+	Doubts      []doubtSnapshot
+	Relayed     map[uint64]time.Time
+	Flows       []flowSnapshot
 }
 
 type generationSnapshot struct {
-	IDs     []byte // end to end
-	Expires time.Time
+	IDs          []byte // end to end
+	Fingerprints []byte `json:",omitempty"` // likewise, big-endian
+	Expires      time.Time
 }
 
 type doubtSnapshot struct {
@@ -54,17 +57,21 @@ type flowSnapshot struct {
 func (o *Observer) Snapshot() ([]byte, error) {
 	o.changing.Lock()
 	defer o.changing.Unlock()
-	all := snapshot{snapshotVersion, map[string]ledgerSnapshot{}}
+	all := snapshot{Version: snapshotVersion, Functions: map[string]ledgerSnapshot{}}
 	for name, f := range o.functions {
-		f.mu.Lock()
-		saved := f.ledger.snapshot(f.drain())
-		f.mu.Unlock()
-		for _, cgroup := range o.cgroupsOf(f) {
-			if s := o.selected[cgroup]; !s.since.IsZero() {
+		o.mu.Lock()
+		saved := f.ledger.snapshot(o.drain())
+		o.mu.Unlock()
+		for _, s := range f.cgroups {
+			if !s.since.IsZero() {
 				saved.Cgroups = append(saved.Cgroups, s.id)
 			}
 		}
 		all.Functions[name] = saved
+	}
+	var err error
+	if all.Sightings, err = o.charging.Guard.SaveArrivals(); err != nil {
+		return nil, err
 	}
 	return json.Marshal(all)
 }
@@ -87,25 +94,32 @@ func (o *Observer) Restore(data []byte) error {
 		if f == nil {
 			continue
 		}
-		seamless := !slices.ContainsFunc(o.cgroupsOf(f), func(cgroup string) bool {
-			s := o.selected[cgroup]
-			return !slices.Contains(saved.Cgroups, s.id) || s.since.After(saved.Taken)
-		})
-		f.mu.Lock()
-		f.ledger.restore(saved, seamless, f.drain())
-		f.mu.Unlock()
+		seamless := true
+		for _, s := range f.cgroups {
+			seamless = seamless && slices.Contains(saved.Cgroups, s.id) && !s.since.After(saved.Taken)
+		}
+		o.mu.Lock()
+		f.ledger.restore(saved, seamless, o.drain())
+		o.mu.Unlock()
 	}
-	return nil
+	if len(all.Sightings) == 0 {
+		return nil
+	}
+	return o.charging.Guard.RestoreArrivals(all.Sightings)
 }
 
 func (l *ledger) snapshot(now time.Time) ledgerSnapshot {
-	saved := ledgerSnapshot{Taken: now, MissingUntil: l.ids.missingUntil, Relayed: maps.Clone(l.doubts.relayed)}
+	saved := ledgerSnapshot{Taken: now, IDless: !l.keepsIDs, Relayed: maps.Clone(l.doubts.relayed)}
 	for _, g := range l.ids.generations {
 		ids := make([]byte, 0, len(g.ids)*len(trace.ID{}))
 		for id := range g.ids {
 			ids = append(ids, id[:]...)
 		}
-		saved.Generations = append(saved.Generations, generationSnapshot{ids, g.expires})
+		var fingerprints []byte
+		for _, short := range g.fingerprints {
+			fingerprints = binary.BigEndian.AppendUint32(fingerprints, short)
+		}
+		saved.Generations = append(saved.Generations, generationSnapshot{ids, fingerprints, g.expires})
 	}
 	for why, until := range l.doubts.until {
 		saved.Doubts = append(saved.Doubts, doubtSnapshot{why, until})
@@ -125,22 +139,15 @@ func (l *ledger) snapshot(now time.Time) ledgerSnapshot {
 // restore merges a snapshot. If it is seamless, the predecessor was still
 // looking when we began, and its doubts about the past replace ours.
 func (l *ledger) restore(saved ledgerSnapshot, seamless bool, now time.Time) {
-	for _, g := range saved.Generations {
-		ids := make(map[trace.ID]struct{}, len(g.IDs)/len(trace.ID{}))
-		for rest := g.IDs; len(rest) >= len(trace.ID{}); rest = rest[len(trace.ID{}):] {
-			if id := trace.ID(rest); !l.ids.renew(id, now) {
-				ids[id] = struct{}{}
-			}
-		}
-		l.ids.insert(generation{ids, g.Expires})
+	if l.keepsIDs {
+		l.restoreIDs(saved.Generations, now)
 	}
 	if seamless {
 		maps.DeleteFunc(l.doubts.until, func(why doubt, _ time.Time) bool {
-			return why.Reason == reasonEarlier || why.Reason == reasonOlder
+			return why.Reason == reasonEarlier && !saved.IDless || why.Reason == reasonOlder
 		})
 		l.restoreFlows(saved.Flows, now)
 	}
-	l.doubts.raise(doubt{reasonTooManyIDs, wholeFunction}, saved.MissingUntil)
 	for _, d := range saved.Doubts {
 		l.doubts.raise(doubt{known(d.Reason), d.Cgroup}, d.Until)
 	}
@@ -151,6 +158,22 @@ func (l *ledger) restore(saved ledgerSnapshot, seamless bool, now time.Time) {
 		if until.After(l.doubts.relayed[cgroup]) {
 			l.doubts.relayed[cgroup] = until
 		}
+	}
+}
+
+func (l *ledger) restoreIDs(generations []generationSnapshot, now time.Time) {
+	for _, saved := range generations {
+		g := generation{ids: map[trace.ID]struct{}{}, expires: saved.Expires}
+		for rest := saved.IDs; len(rest) >= len(trace.ID{}); rest = rest[len(trace.ID{}):] {
+			if id := trace.ID(rest); !l.ids.isRecent(id, now) {
+				g.ids[id] = struct{}{}
+			}
+		}
+		for rest := saved.Fingerprints; len(rest) >= 4; rest = rest[4:] {
+			g.fingerprints = append(g.fingerprints, binary.BigEndian.Uint32(rest))
+		}
+		g.close()
+		l.ids.insert(g)
 	}
 }
 
@@ -185,7 +208,7 @@ func (l *ledger) restoreFlows(flows []flowSnapshot, now time.Time) {
 	}
 }
 
-// known replaces a reason that only a later release has.
+// known replaces a reason that only another release has.
 func known(why reason) reason {
 	if why != "" && explanations[why] == "" {
 		return reasonOlder

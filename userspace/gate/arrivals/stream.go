@@ -22,6 +22,7 @@ const (
 type piece struct {
 	start, end int64
 	payload    []byte
+	withheld   bool // the function does not have it
 }
 
 // A stream puts one connection's segments in order for its reader. Positions
@@ -39,6 +40,7 @@ type stream struct {
 	held      []piece // those past next, by start
 	heldBytes int
 	reader    reader
+	withheld  bool // of the piece that the reader has in hand
 }
 
 func (s *stream) position(seq uint32) int64 {
@@ -54,19 +56,25 @@ func (s *stream) covers(seq uint32) bool {
 }
 
 // buffered returns the memory that the stream holds.
-func (s *stream) buffered() int { return s.heldBytes + cap(s.reader.head) }
+func (s *stream) buffered() int { return s.heldBytes + s.reader.buffered() }
 
 // add takes a segment, and holds at most room more bytes afterwards.
-func (s *stream) add(segment loader.InboundSegment, room int, out findings) {
-	if segment.Length == 0 {
-		return
+func (s *stream) add(segment *loader.InboundSegment, room int, out findings) {
+	start := s.position(segment.Seq)
+	copied, end := start+int64(len(segment.Payload)), start+int64(segment.Length)
+	if copied > start {
+		s.addPiece(piece{start, copied, segment.Payload, segment.Held}, segment.Expected, room, out)
 	}
-	p := piece{start: s.position(segment.Seq), payload: segment.Payload}
-	p.end = p.start + int64(segment.Length)
+	if end > copied {
+		s.addPiece(piece{start: copied, end: end}, segment.Expected, room, out)
+	}
+}
+
+func (s *stream) addPiece(p piece, expected uint32, room int, out findings) {
 	fresh := p.start >= s.highest
 	s.highest = max(s.highest, p.end)
 
-	if s.reader.following() && p.start > s.next && s.position(segment.Expected) > s.next {
+	if s.reader.following() && p.start > s.next && s.position(expected) > s.next {
 		// The function has bytes that never came our way.
 		s.abandon(reasonLost, out)
 	}
@@ -114,6 +122,7 @@ func (s *stream) deliver(p piece, room int, out findings) {
 				s.abandon(reasonLost, out)
 				return
 			}
+			s.withheld = p.withheld
 			s.next += s.reader.read(p.payload[s.next-p.start:], out)
 		}
 		if !s.reader.following() {

@@ -103,7 +103,13 @@ func appendOffloads(dst []byte, s *packet.Segment) []byte {
 
 // Route adds a segment that is to be routed to its destination, by the interface
 // of its way unless that is lo or 0.
-func (b *Batch) Route(sockets *Sockets, s *packet.Segment) {
+func (b *Batch) Route(sockets *Sockets, s *packet.Segment) { b.route(sockets, s, sockets.mark) }
+
+// Originate is Route for a segment that connection tracking has not seen yet, and
+// that NAT has to translate.
+func (b *Batch) Originate(sockets *Sockets, s *packet.Segment) { b.route(sockets, s, 0) }
+
+func (b *Batch) route(sockets *Sockets, s *packet.Segment, mark uint32) {
 	_, dst := s.Ends()
 	via := &sockets.ipv6
 	if s.IsIPv4() {
@@ -112,7 +118,7 @@ func (b *Batch) Route(sockets *Sockets, s *packet.Segment) {
 	if via.file == nil {
 		return
 	}
-	m := b.add(via, s, s.Way.Mark|sockets.mark)
+	m := b.add(via, s, s.Way.Mark|mark)
 	b.buffer = s.AppendPacket(b.buffer)
 	m.to = len(b.buffer)
 
@@ -148,8 +154,7 @@ func (b *Batch) add(via *socket, s *packet.Segment, mark uint32) *message {
 	return &b.messages[len(b.messages)-1]
 }
 
-// Flush sends the packets in order, and empties the batch. No two batches may be
-// flushed to the same sockets at once.
+// Flush sends the packets in order, and empties the batch.
 func (b *Batch) Flush() {
 	if b.sendFunc == nil {
 		b.sendFunc = b.send
@@ -160,7 +165,9 @@ func (b *Batch) Flush() {
 			n++
 		}
 		b.run = rest[:n]
+		first.socket.sending.Lock()
 		_ = first.socket.raw.Control(b.sendFunc) // fails only if the namespace has been let go
+		first.socket.sending.Unlock()
 	}
 	b.messages, b.buffer, b.run = b.messages[:0], b.buffer[:0], nil
 	if cap(b.buffer) > keptBuffer {

@@ -14,6 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -29,8 +30,10 @@ type Sockets struct {
 }
 
 type socket struct {
-	file     *os.File // nil if the kernel has no IPv6
-	raw      syscall.RawConn
+	file *os.File // nil if the kernel has no IPv6
+	raw  syscall.RawConn
+
+	sending  sync.Mutex
 	priority uint32 // as it is set now
 }
 

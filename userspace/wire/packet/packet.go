@@ -184,6 +184,9 @@ func (s Segment) Clone() Segment {
 	return s
 }
 
+// Header returns a segment that has a copy of the headers, and no payload.
+func (s Segment) Header() Segment { return s.Before(s.Seq).Clone() }
+
 // Before returns the part of the segment that comes before a sequence number.
 func (s Segment) Before(seq uint32) Segment {
 	if After(s.End(), seq) {

@@ -1,0 +1,386 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// Shows the agent what arrives at functions, and when they send on TLS connections.
+// Both go into one ring, whose order therefore says "it received this, and then sent".
+//
+//   on_arrival    copies a segment of an accepted connection before the function can
+//                 read it, and holds it if it may be part of an unread call
+//   on_departure  reports sends, which begin the holding, and copies responses
+//
+// The links are not pinned, so with no agent all arrivals pass.
+
+#include "arrivals_maps.h"
+#include "kernel.h"
+#include "packet.h"
+#include "unread.h"
+
+#define DROP 0
+#define PASS 1
+#define SOCK_STREAM 1
+#define CHECKSUM_UNNECESSARY 1
+#define CHECKSUM_PARTIAL 3
+#define MAX_CGROUP_DEPTH 32
+#define SECOND 1000000000ULL
+
+// Events that are in no hurry wake the agent once there are this many bytes.
+#define EVENTS_WAKE (64 << 10)
+// Past this, each function has only its share of the rest.
+#define EVENTS_CROWDED (EVENTS_SIZE / 2)
+#define EVENTS_SHARE (128 << 10)
+// An agent that has not read the ring for this long after it was woken counts as gone.
+#define PATIENCE (2 * SECOND)
+// The longest IP packet that the agent can send on.
+#define MAX_COPY 0xffff
+// A listener expects no byte yet, so it claims the least.
+#define UNKNOWN_LAG (1 << 30)
+// How many bytes a connection may send before they are reported for their own sake.
+#define WORTH_REPORTING (256 << 10)
+// No request is as short as this, but an alert is, and so is an HTTP/2 ping.
+#define LONGEST_CHATTER 48
+
+// A segment of a function's, and all that is known of it.
+struct sighting {
+	struct packet p;
+	struct bpf_sock *sk;
+	struct owner owner;
+	struct function *function;
+	struct control *control;
+};
+
+static __always_inline struct bpf_sock *tcp_socket(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+
+	if (!sk || !(sk = bpf_sk_fullsock(sk)))
+		return NULL;
+	return sk->protocol == IPPROTO_TCP && sk->type == SOCK_STREAM ? sk : NULL;
+}
+
+// Returns the deepest selected cgroup around the packet's socket, or 0.
+__noinline __u64 selected_ancestor(struct __sk_buff *skb)
+{
+	for (int level = MAX_CGROUP_DEPTH - 1; level >= 0; level--) {
+		__u64 id = bpf_skb_ancestor_cgroup_id(skb, level);
+
+		if (id && bpf_map_lookup_elem(&owners, &id))
+			return id;
+	}
+	return 0;
+}
+
+static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
+{
+	__u64 cgroup = bpf_skb_cgroup_id(skb);
+	const struct owner *owner = bpf_map_lookup_elem(&owners, &cgroup);
+	__u32 only = 0;
+
+	if (!owner) {
+		cgroup = selected_ancestor(skb);
+		owner = bpf_map_lookup_elem(&owners, &cgroup);
+	}
+	if (!owner)
+		return false;
+	s->owner = *owner;
+	s->function = bpf_map_lookup_elem(&functions, &s->owner.function);
+	if (!s->function)
+		return false;
+	s->control = bpf_map_lookup_elem(&controls, &only);
+	return s->control;
+}
+
+// own is the socket's own end of the connection.
+static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct address *own, __u16 port)
+{
+	enum role *role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	struct bpf_sock *listener;
+
+	if (!role)
+		return ROLE_UNKNOWN;
+	if (sk->state == BPF_TCP_LISTEN) {
+		*role = ROLE_SERVER;
+	} else if (sk->state == BPF_TCP_SYN_SENT) {
+		*role = ROLE_CLIENT;
+	} else if (*role == ROLE_UNKNOWN) { // the connection is older than this program
+		*role = ROLE_CLIENT;
+		if ((listener = listener_at(skb, own, port))) {
+			*role = ROLE_SERVER;
+			bpf_sk_release(listener);
+		}
+	}
+	return *role;
+}
+
+static __always_inline bool expects_calls(const struct sighting *s)
+{
+	return s->control->acting && !s->owner.ignores && s->control->sends != s->control->settled;
+}
+
+// Reports whether the agent may be waited for.
+static __always_inline bool is_attended(struct control *control)
+{
+	__u64 now = bpf_ktime_get_coarse_ns(), woken = control->woken;
+
+	if (!woken)
+		control->woken = now;
+	else if ((__s64)(now - woken) > (__s64)PATIENCE)
+		control->lapsed = true;
+	return !control->lapsed;
+}
+
+// Keeps a function that fills the ring from filling it for the others too.
+static __always_inline bool has_share(struct function *f, __u32 length)
+{
+	if (bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA) <= EVENTS_CROWDED)
+		return true;
+	if (bpf_ringbuf_query(&events, BPF_RB_CONS_POS) >= f->queued_until) {
+		f->queued_until = bpf_ringbuf_query(&events, BPF_RB_PROD_POS);
+		f->queued = 0;
+	}
+	f->queued += length + sizeof(struct event);
+	return f->queued <= EVENTS_SHARE;
+}
+
+static __always_inline void submit(void *event, struct control *control, bool urgent)
+{
+	bool due = urgent || bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA) > EVENTS_WAKE;
+	bool wake = due && __sync_lock_test_and_set(&control->asleep, 0);
+
+	bpf_ringbuf_submit(event, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+// Writes an event with the packet's first bytes. The verifier needs `size` to be a constant.
+static __always_inline bool write_sized(struct __sk_buff *skb, const struct event *header, struct control *control,
+					bool urgent, const __u32 size)
+{
+	struct event *event = bpf_ringbuf_reserve(&events, size, 0);
+	__u64 last = header->copied - 1;
+
+	if (!event)
+		return false;
+	barrier_var(last);
+	if (last >= size - sizeof(*event) || bpf_skb_load_bytes(skb, 0, event + 1, last + 1)) {
+		bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
+		return false;
+	}
+	*event = *header;
+	submit(event, control, urgent);
+	return true;
+}
+
+// As a global function this is verified once, and not for each way that leads to it.
+__noinline int write_event(struct __sk_buff *skb, const struct event *header, int urgent)
+{
+	__u32 only = 0, size;
+	struct control *control = bpf_map_lookup_elem(&controls, &only);
+
+	if (!header || !control)
+		return false;
+	size = sizeof(*header) + header->copied;
+	if (size <= 512)
+		return write_sized(skb, header, control, urgent, 512);
+	if (size <= 2048)
+		return write_sized(skb, header, control, urgent, 2048);
+	if (size <= 18 << 10)
+		return write_sized(skb, header, control, urgent, 18 << 10);
+	return write_sized(skb, header, control, urgent, 65 << 10);
+}
+
+static __always_inline bool report(struct __sk_buff *skb, const struct sighting *s, enum event_kind kind, __u32 copied, bool urgent)
+{
+	struct tcp_sock *tp = bpf_skc_to_tcp_sock(s->sk);
+	struct event event = {
+		.kind = kind,
+		.function = s->owner.function,
+		.cgroup = bpf_skb_cgroup_id(skb),
+		.copied = copied < MAX_COPY ? copied : MAX_COPY,
+		.length = skb->len,
+		.rcv_nxt = s->p.seq - UNKNOWN_LAG,
+		.snd_nxt = s->p.ack,
+		.write_seq = s->p.ack,
+		.tuple = s->p.tuple,
+	};
+
+	if (tp && s->sk->state != BPF_TCP_LISTEN) {
+		event.rcv_nxt = tp->rcv_nxt;
+		event.snd_nxt = tp->snd_nxt;
+		event.write_seq = tp->write_seq;
+		event.connected = true;
+	}
+	if (kind == EVENT_HELD) {
+		__u8 summed = BPF_CORE_READ_BITFIELD_PROBED((struct sk_buff *)skb, ip_summed);
+
+		event.netns = netns_of(skb);
+		event.checked = summed == CHECKSUM_UNNECESSARY || summed == CHECKSUM_PARTIAL;
+	}
+	return has_share(s->function, event.copied) && write_event(skb, &event, urgent);
+}
+
+// The agent sends a segment on by lo, which needs a namespace that it has prepared.
+static __always_inline bool can_send_on(struct __sk_buff *skb, const struct sighting *s)
+{
+	struct device_key key = {netns_of(skb), LOOPBACK_IFINDEX};
+	const __u8 *ipv6 = bpf_map_lookup_elem(&covered, &key);
+
+	return ipv6 && (*ipv6 || is_ipv4(skb)) && !s->sk->bound_dev_if && !link_local(s->p.tuple.src);
+}
+
+static __always_inline int on_request(struct __sk_buff *skb, struct sighting *s)
+{
+	const struct packet *p = &s->p;
+	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = p->tuple};
+	const struct order *found;
+	struct order order = {};
+	__u32 bytes = p->end - p->seq, copied = skb->len;
+	bool hold;
+
+	if (p->flags & TCP_SYN) // the ports may have served an earlier connection
+		bpf_map_delete_elem(&orders, &flow);
+	else if ((found = bpf_map_lookup_elem(&orders, &flow)))
+		order = *found;
+
+	if (p->flags & (TCP_SYN | TCP_RST)) {
+		hold = false;
+	} else if (order.treatment == TREAT_REFUSED) {
+		report(skb, s, EVENT_HELD, p->payload, true);
+		return DROP; // the function's socket is gone, and its listener would answer with a reset
+	} else if (order.treatment == TREAT_REFUSING) {
+		hold = true;
+	} else if (!bytes && !(p->flags & TCP_FIN)) {
+		return PASS;
+	} else if (!bytes || (__u64)(p->seq - order.from) + bytes <= order.length) {
+		hold = false;
+		copied = p->payload;
+	} else {
+		hold = order.treatment == TREAT_USUAL && expects_calls(s) && can_send_on(skb, s);
+	}
+
+	if (hold && is_attended(s->control)) {
+		if (skb->len <= MAX_COPY)
+			report(skb, s, EVENT_HELD, copied, true);
+		return DROP; // the agent sends it on, or else TCP repeats it
+	}
+	if (!report(skb, s, EVENT_PASSED, copied, false)) {
+		if (is_attended(s->control))
+			return DROP; // a sender that outruns the agent is made to slow down
+		s->control->lost = true;
+	}
+	if (bytes)
+		__sync_fetch_and_add(&s->function->arrivals, 1);
+	return PASS;
+}
+
+SEC("cgroup_skb/ingress")
+int on_arrival(struct __sk_buff *skb)
+{
+	struct sighting s = {.sk = tcp_socket(skb)};
+
+	if (!s.sk || !parse_tcp(skb, 0, &s.p) || role_of(skb, s.sk, &s.p.tuple.dst, s.p.tuple.dport) != ROLE_SERVER)
+		return PASS;
+	// TCP ignores a SYN on an open connection.
+	if (s.p.flags & TCP_SYN && (s.p.flags & TCP_ACK || s.sk->state != BPF_TCP_LISTEN))
+		return PASS;
+	if (!identify(skb, &s))
+		return PASS;
+	if (skb->priority == PRIORITY_RELEASED && skb->ingress_ifindex == LOOPBACK_IFINDEX) {
+		__sync_fetch_and_add(&s.function->arrivals, 1);
+		return PASS;
+	}
+	return on_request(skb, &s);
+}
+
+// A send is news if something has arrived since the connection's last report.
+static __always_inline void report_send(struct __sk_buff *skb, const struct sighting *s, struct dialogue *d)
+{
+	__u64 arrivals = s->function->arrivals, now = bpf_ktime_get_coarse_ns();
+	bool news = d->arrivals != arrivals;
+	bool begins = news && !s->owner.ignores && !expects_calls(s);
+	struct send *send;
+
+	if (!news && d->bytes < WORTH_REPORTING && now - d->reported_at < SECOND)
+		return;
+	if (!has_share(s->function, sizeof(*send)) || !(send = bpf_ringbuf_reserve(&events, sizeof(*send), 0)))
+		return; // the next segment tries again
+	send->event = (struct event){.kind = EVENT_SEND, .function = s->owner.function, .cgroup = bpf_skb_cgroup_id(skb)};
+	send->bytes = d->bytes;
+	read_dialled(skb, s->sk, &send->event.tuple);
+	send->tunnelled = d->tunnelled;
+	send->name_length = d->name_length;
+	bpf_probe_read_kernel(send->name, sizeof(send->name), d->name);
+	submit(send, s->control, begins); // if no call can follow, the agent ends the holding at once
+
+	d->arrivals = arrivals;
+	d->reported_at = now;
+	d->bytes = 0;
+	// The agent would be too late to begin the holding. This comes after the event,
+	// so that the agent has read every send that it settles.
+	if (news && !s->owner.ignores)
+		__sync_fetch_and_add(&s->control->sends, 1);
+}
+
+static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
+{
+	struct dialogue *d = bpf_sk_storage_get(&dialogues, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	const struct packet *p = &s->p;
+
+	if (!d)
+		return;
+	if (p->flags & TCP_SYN) {
+		d->speech = SPEECH_NONE;
+		d->sent = p->seq + 1;
+		d->name_length = 0;
+		return;
+	}
+	if (d->speech != SPEECH_TLS && d->speech != SPEECH_OTHER)
+		learn_speech(skb, p, d);
+	if (d->speech != SPEECH_TLS)
+		return;
+	if (!d->reported_at || after(p->end, d->sent)) { // not a retransmission
+		d->bytes += p->end - p->seq;
+		d->sent = p->end;
+	}
+	if (p->end - p->seq > LONGEST_CHATTER && identify(skb, s) && s->control->acting)
+		report_send(skb, s, d);
+}
+
+// A refusal must not land inside a response, so the agent follows those while it may refuse.
+static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
+{
+	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
+	const struct order *order;
+	const __u32 brief = 2048 - sizeof(struct event);
+
+	if (s->p.end == s->p.seq || !identify(skb, s) || !expects_calls(s))
+		return;
+	order = bpf_map_lookup_elem(&orders, &flow);
+	if (order && order->treatment == TREAT_UNHELD)
+		return;
+	if (order && order->treatment == TREAT_REFUSING)
+		report(skb, s, EVENT_RESPONSE, skb->len, true);
+	else
+		report(skb, s, EVENT_RESPONSE, skb->len < brief ? skb->len : brief, false);
+}
+
+SEC("cgroup_skb/egress")
+int on_departure(struct __sk_buff *skb)
+{
+	struct sighting s = {.sk = tcp_socket(skb)};
+	struct tuple own;
+
+	if (!s.sk || !parse_tcp(skb, 0, &s.p) || (s.p.end == s.p.seq && !(s.p.flags & TCP_SYN)))
+		return PASS;
+	read_dialled(skb, s.sk, &own); // the packet has been through NAT
+	switch (role_of(skb, s.sk, &own.src, own.sport)) {
+	case ROLE_CLIENT:
+		on_call(skb, &s);
+		break;
+	case ROLE_SERVER:
+		s.p.tuple = reversed(&own);
+		on_response(skb, &s);
+		break;
+	default:
+		break;
+	}
+	return PASS;
+}
+
+char LICENSE[] SEC("license") = "Dual BSD/GPL";

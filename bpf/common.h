@@ -1,0 +1,36 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+// What gate.c and arrivals.c both have to know.
+
+#pragma once
+
+#include <linux/bpf.h>
+
+#include <bpf/bpf_helpers.h>
+
+// The priority of an arrival that the agent sends on. Setting it takes CAP_NET_ADMIN.
+#define PRIORITY_RELEASED 0x65670001
+
+// An IPv6 address, or an IPv4 address mapped into one.
+struct address {
+	__be32 words[4];
+};
+
+// One direction of a connection. Ports are in host order.
+struct tuple {
+	struct address src, dst;
+	__u16 sport, dport;
+};
+
+struct device_key {
+	__u64 netns, ifindex;
+};
+
+// The interfaces that have the TC program, and whether IPv6 can be guarded there.
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 65536);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, struct device_key);
+	__type(value, __u8);
+} covered SEC(".maps");

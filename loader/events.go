@@ -1,0 +1,114 @@
+package loader
+
+import (
+	"net/netip"
+	"sync/atomic"
+	"unsafe"
+
+	"egress-guard/userspace/wire/packet"
+)
+
+// InboundFlow names the inbound direction of an accepted connection.
+type InboundFlow struct {
+	Cgroup              uint64 // the id of the socket's cgroup
+	Source, Destination netip.AddrPort
+}
+
+// InboundSegment is a TCP segment of an accepted connection. It may be out of order
+// or a retransmission.
+type InboundSegment struct {
+	Flow    InboundFlow
+	Seq     uint32 // of the first payload byte
+	Length  uint32
+	Payload []byte // as many of those bytes as the kernel copied
+	Ack     uint32
+
+	Opens, Closes, Resets bool
+
+	// The function's socket has every byte before Expected. It has sent those before
+	// Sent, and been given those before Written. Unless it is Connected there is only
+	// a listener, and Expected is far too low.
+	Expected, Sent, Written uint32
+	Connected               bool
+
+	// Held says that the function gets it only if Packet is sent on in Netns.
+	// Lapsed says that a retransmission may have passed all the same.
+	Held, Lapsed bool
+	Netns        uint64
+	Packet       packet.Segment
+}
+
+// Send says that a function has sent on a TLS connection of its own.
+type Send struct {
+	Cgroup     uint64
+	Dialled    Tuple
+	ServerName []byte // empty if it gave none, or did so unseen
+	Tunnelled  bool   // Dialled is a proxy
+	Bytes      int64  // since the connection's last Send
+}
+
+// ArrivalsVisitor is told of events, by the number of their function. What it is
+// given is valid only during the call.
+type ArrivalsVisitor struct {
+	Request, Response func(function uint32, s *InboundSegment)
+	Send              func(function uint32, s Send)
+}
+
+// Drain visits every event from before the call, and does not block. It reports
+// whether segments have passed unreported since the last call. No two calls may overlap.
+func (a *Arrivals) Drain(visit *ArrivalsVisitor) (lost bool, err error) {
+	atomic.StoreUint64(&a.control.Woken, 0)
+	lapsed := atomic.LoadUint32(&a.control.Lapsed) != 0
+	err = a.events.drain(func(sample []byte) {
+		event := (*arrivalsEvent)(unsafe.Pointer(&sample[0]))
+		switch {
+		case event.Kind == arrivalsEventKindEVENT_SEND:
+			visit.Send(event.Function, decodeSend((*arrivalsSend)(unsafe.Pointer(event))))
+		case !a.segment.decode(event, sample[unsafe.Sizeof(*event):][:event.Copied]):
+		case event.Kind == arrivalsEventKindEVENT_RESPONSE:
+			visit.Response(event.Function, &a.segment)
+		default:
+			a.segment.Lapsed = atomic.LoadUint32(&a.control.Lapsed) != 0
+			visit.Request(event.Function, &a.segment)
+		}
+	})
+	if lapsed {
+		atomic.StoreUint32(&a.control.Lapsed, 0)
+	}
+	return atomic.SwapUint32(&a.control.Lost, 0) != 0, err
+}
+
+// ends converts between the two Go types that bpf2go makes of struct tuple.
+func (e *arrivalsEvent) ends() Tuple { return fromTuple(*(*gateTuple)(unsafe.Pointer(&e.Tuple))) }
+
+func decodeSend(raw *arrivalsSend) Send {
+	return Send{
+		Cgroup: raw.Event.Cgroup, Dialled: raw.Event.ends(), ServerName: raw.Name[:raw.NameLength],
+		Tunnelled: raw.Tunnelled, Bytes: int64(raw.Bytes),
+	}
+}
+
+// decode reports false for a segment that TCP would discard.
+func (s *InboundSegment) decode(event *arrivalsEvent, frame []byte) bool {
+	p, err := packet.Parse(frame, 0)
+	if err != nil {
+		return false
+	}
+	p.Missing = int(event.Length - event.Copied)
+	ends := event.ends()
+	*s = InboundSegment{
+		Flow: InboundFlow{event.Cgroup, ends.Src, ends.Dst},
+		Seq:  p.Seq, Length: p.End() - p.Seq, Payload: p.Payload(), Ack: p.Ack(),
+		Opens: p.Opens(), Closes: p.FIN, Resets: p.Resets(),
+		Expected: event.RcvNxt, Sent: event.SndNxt, Written: event.WriteSeq, Connected: event.Connected,
+		Held: event.Kind == arrivalsEventKindEVENT_HELD, Netns: event.Netns, Packet: p,
+	}
+	if s.Opens {
+		s.Seq++
+	}
+	if s.Resets {
+		s.Length, s.Payload = 0, nil
+	}
+	// Sending it on gives it a new checksum, which would hide the damage.
+	return !s.Held || event.Checked || p.Missing > 0 || p.Intact()
+}

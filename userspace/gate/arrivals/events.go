@@ -1,0 +1,84 @@
+package arrivals
+
+import (
+	"context"
+	"time"
+
+	"egress-guard/loader"
+)
+
+const (
+	// drainInterval is how long a request that is not held can lie in the ring.
+	drainInterval = 200 * time.Millisecond
+	// expireInterval is how often memory is given back.
+	expireInterval = 10 * time.Second
+)
+
+// follow reads the ring whenever the kernel asks. If that fails, keepUp still does.
+func (o *Observer) follow(ctx context.Context) {
+	err := o.kernel.Follow(ctx, func() error {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		o.drain()
+		return nil
+	})
+	if err != nil {
+		o.logger.Error("arrivals are read late", "error", err)
+	}
+}
+
+// keepUp reads the events that are in no hurry, and frees what has run out.
+func (o *Observer) keepUp(ctx context.Context) {
+	ticker := time.NewTicker(drainInterval)
+	defer ticker.Stop()
+	for expired := time.Now(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		o.mu.Lock()
+		now := o.drain()
+		if now.Sub(expired) >= expireInterval {
+			for _, f := range o.functions {
+				f.ledger.expire(now)
+			}
+			expired = now
+		}
+		changes := o.changedFallbacks(now)
+		o.mu.Unlock()
+		o.logFallbacks(changes)
+	}
+}
+
+// drain brings all ledgers up to the present, which it returns. It needs mu.
+func (o *Observer) drain() time.Time {
+	if o.now = time.Now(); o.closed {
+		return o.now
+	}
+	sends := o.kernel.Sends()
+	if lost, err := o.kernel.Drain(&o.visitor); lost || err != nil {
+		for _, f := range o.functions {
+			f.raise(doubt{reasonLost, wholeFunction})
+		}
+	}
+	o.batch.Flush()
+	// While a decision is open, a retransmission must not get past it.
+	o.kernel.Settle(sends, o.charges && (o.waits > 0 || o.charging.Guard.ExpectsUnreadCalls()))
+	return o.now
+}
+
+func (o *Observer) onRequest(function uint32, s *loader.InboundSegment) {
+	if f := o.numbered[function]; f != nil {
+		f.ledger.observe(s, o.now)
+	}
+	if o.batch.Full() {
+		o.batch.Flush()
+	}
+}
+
+func (o *Observer) onResponse(function uint32, s *loader.InboundSegment) {
+	if f := o.numbered[function]; f != nil {
+		f.ledger.observeResponse(s)
+	}
+}
