@@ -101,10 +101,10 @@ func refusedConnectionsUseUpNoPorts(t *testing.T, w *wiretap) {
 	refused := w.agent.Requests("a", "refused")
 
 	// A client that waits for the other end to close keeps no port, so it gets by
-	// with few. One that hangs up keeps one port a connection, and no more.
+	// with few. One that hangs up keeps each port in TIME-WAIT, as unguarded.
 	for request, ports := range map[string]int{
 		tracedRequest("GET", spent, "Connection: close\r\n"): count / 6,
-		tracedGet(spent): count / 2,
+		tracedGet(spent): count,
 	} {
 		f := withPorts(w, "/fn/a", ports)
 		for range count / 2 {
