@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"syscall"
 	"testing"
@@ -114,8 +115,10 @@ func refusedConnectionsUseUpNoPorts(t *testing.T, w *wiretap) {
 		if retransmitted := f.Host.TCPCounter("TCPSynRetrans"); retransmitted > rig.Scale(count/1000, count/10) {
 			t.Errorf("%d of %d SYNs were sent again", retransmitted, count/2)
 		}
-		if waiting := len(f.Host.Sockets(netlink.TCP_TIME_WAIT)); waiting > count/2 {
-			t.Errorf("%d connections left %d sockets in TIME-WAIT", count/2, waiting)
+		// The agent's sockets have ports of their own, far below the function's.
+		waiting := slices.DeleteFunc(f.Host.Sockets(netlink.TCP_TIME_WAIT), func(a netip.AddrPort) bool { return a.Port() < 1024 })
+		if len(waiting) > count/2 {
+			t.Errorf("%d connections left %d of the function's ports in TIME-WAIT", count/2, len(waiting))
 		}
 	}
 
