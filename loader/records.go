@@ -90,6 +90,10 @@ func (r *Records) Follow(ctx context.Context, read func() error) error {
 	return nil
 }
 
+// Rouse must follow each Drain that Follow has not asked for. The kernel wakes Follow
+// only once, and epoll drops that wake-up if it finds the ring empty by then.
+func (r *Records) Rouse() { r.ring.rouse() }
+
 // Drain visits the records that there are now. No two calls may overlap.
 func (r *Records) Drain() error {
 	return r.ring.drain(func(sample []byte) {

@@ -20,7 +20,7 @@ import (
 // not run until the scheduler notices. So here the Reader never waits.
 //
 // wait and follow may run beside drain. No other two methods may run beside each other,
-// except that close ends a wait.
+// except that close ends a wait, and rouse may be called at any time.
 type ring struct {
 	reader *ringbuf.Reader
 	record ringbuf.Record
@@ -80,10 +80,10 @@ func (r *ring) drain(visit func(sample []byte)) error {
 // follow calls read whenever there may be records, until ctx ends. Before each
 // wait it sets asleep, which tells the kernel's programs to wake it.
 func (r *ring) follow(ctx context.Context, asleep *uint32, read func() error) error {
-	defer context.AfterFunc(ctx, func() { _ = r.file.SetReadDeadline(longAgo) })()
+	defer context.AfterFunc(ctx, r.rouse)()
 
 	var readErr error
-	pollErr := r.poller.Read(func(uintptr) (done bool) {
+	readAll := func(uintptr) (done bool) {
 		for readErr == nil && ctx.Err() == nil {
 			readErr = read()
 			// A record from before the flag was set has woken nobody.
@@ -92,13 +92,21 @@ func (r *ring) follow(ctx context.Context, asleep *uint32, read func() error) er
 			}
 			atomic.StoreUint32(asleep, 0)
 		}
-		return readErr != nil
-	})
-	if ctx.Err() != nil {
-		return nil
+		return readErr != nil || ctx.Err() != nil
 	}
-	return errors.Join(pollErr, readErr)
+	for ctx.Err() == nil {
+		if err := r.file.SetReadDeadline(time.Time{}); err != nil {
+			return err
+		}
+		if err := errors.Join(ignore(r.poller.Read(readAll), os.ErrDeadlineExceeded), readErr); err != nil {
+			return err
+		}
+	}
+	return nil
 }
+
+// rouse has follow look at the ring, and set its flag again.
+func (r *ring) rouse() { _ = r.file.SetReadDeadline(longAgo) }
 
 // wait returns at the kernel's next wake-up, or after the timeout. It does not
 // see a wake-up from before the call. After close it returns an error.

@@ -105,7 +105,7 @@ func (g *Gate) keep(c *connection) {
 
 // giveUp ends the wait for the rest of a head, unless that is in the ring by now.
 func (g *Gate) giveUp(c *connection) {
-	_ = g.read() // the ring's reader meets the same error
+	g.catchUp()
 	g.report(c, func() {
 		if c.gathering = nil; g.reads {
 			c.GiveUp(c)

@@ -126,6 +126,12 @@ func (g *Gate) read() (err error) {
 	return err
 }
 
+// catchUp is read for all but the ring's reader, which meets the same errors.
+func (g *Gate) catchUp() {
+	_ = g.read()
+	g.records.Rouse()
+}
+
 // Yield stops reading the ring, and returns once another agent may. Each request
 // that was charged has been sent on by then. TCP repeats the others that were held.
 func (g *Gate) Yield() {

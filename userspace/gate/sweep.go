@@ -22,7 +22,7 @@ func (g *Gate) sweepSlots(ctx context.Context) {
 			return
 		case <-time.After(sweepInterval):
 		}
-		_ = g.read() // records that are in no hurry have woken nobody
+		g.catchUp() // records that are in no hurry have woken nobody
 		dead, err := g.deadSlots()
 		for index, socket := range dead {
 			if suspects[index] == socket {
