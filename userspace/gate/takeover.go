@@ -35,7 +35,11 @@ const (
 func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 	lease := g.identify(r.Cgroup)
 	if lease == nil {
-		g.abandon(c, loader.Lost) // its policy has gone, and with it the reason
+		mode := loader.Lost // its policy has gone, and with it the reason
+		if t.Resume.Refusal != nil {
+			mode = loader.Doomed // what was counted as refused must not pass
+		}
+		g.abandon(c, mode)
 		return
 	}
 	relay, err := g.openRelay(lease.Function, &t, r)
@@ -187,21 +191,25 @@ func (g *Gate) describeEnds(t *direct.Takeover, tcp *loader.TCP) (client, upstre
 // and they take none of the ports that functions connect from.
 var madeUpPorts = [...]uint16{4, 6, 8, 10, 12, 14, 15, 16}
 
-// lastMadeUp numbers the made-up tuples.
-var lastMadeUp atomic.Uint32
+// Made-up tuples are numbered in a row. Each agent starts somewhere else, because the
+// kernel may still bring packets to the tuples of an earlier agent's closed sockets.
+var (
+	firstMadeUp = rand.Uint32()
+	madeUp      atomic.Uint32
+)
 
 // madeUpSocket makes an end's socket with a tuple that no other socket has.
 func madeUpSocket(ns *netns.Namespace, addr netip.Addr, end repair.End) (conn *net.TCPConn, tuple loader.Tuple, err error) {
 	// The remote ports are above the local ones, so that no tuple is another's reverse.
 	const firstRemote, remotes, tries = 1024, 1<<16 - 1024, 64
 	for range tries {
-		n := lastMadeUp.Add(1)
+		n := firstMadeUp + madeUp.Add(1)
 		end.Local = netip.AddrPortFrom(addr, madeUpPorts[n/remotes%uint32(len(madeUpPorts))])
 		end.Remote = netip.AddrPortFrom(addr, uint16(firstRemote+n%remotes))
 		if conn, err = repair.Socket(ns, end); !errors.Is(err, unix.EADDRNOTAVAIL) {
 			break
 		}
-		lastMadeUp.Store(rand.Uint32()) // it has met another agent's, which stand in a row
+		madeUp.Store(rand.Uint32()) // it has met another agent's, which stand in a row
 	}
 	return conn, loader.Tuple{Src: end.Local, Dst: end.Remote}, err
 }
