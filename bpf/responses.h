@@ -111,7 +111,7 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 		if (slot->mode == MODE_RELAYED)
 			return REFUSE;
 		if (kind == RECORD_WITHHELD)
-			slot->mode = MODE_LOST; // nobody is going to take it over
+			end_holding(slot, MODE_LOST); // nobody is going to take it over
 		return ALLOW; // the next agent finds out what it has missed
 	}
 	// If there is no room for a copy, the server is made to slow down, and to repeat it.

@@ -108,6 +108,13 @@ static __always_inline bool begin_holding(struct __sk_buff *skb, struct connecti
 	return true;
 }
 
+// Gives a slot another mode, unless the agent has done that first. To undo a
+// takeover would let both the function and the proxy write to the server.
+static __always_inline void end_holding(struct slot *slot, enum mode mode)
+{
+	__sync_val_compare_and_swap(&slot->mode, MODE_HOLD, mode);
+}
+
 // Ends a socket's use of its slot. Only the agent frees it, after the records
 // that are ahead in the ring, so that it never writes to another connection's.
 static __always_inline void end_slot(struct flow *flow, struct slot *slot)

@@ -146,11 +146,11 @@ static __always_inline void on_unattended(struct __sk_buff *skb, struct slot *sl
 	if (!parse_tcp(skb, 0, &p) || !goes_past(&p, slot->next))
 		return;
 	if (slot->wishes & WISH_MIDWAY || !classify(skb, true, &s) || !(s.selection->flags & SELECTION_DENY)) {
-		slot->mode = MODE_LOST;
+		end_holding(slot, MODE_LOST);
 		return;
 	}
 	tally(s.selection->function, TALLY_DENIED);
-	slot->mode = MODE_DOOMED;
+	end_holding(slot, MODE_DOOMED);
 }
 
 #define WORD(a, b, c, d) bpf_htonl((a) << 24 | (b) << 16 | (c) << 8 | (d))
@@ -263,7 +263,7 @@ int on_egress(struct __sk_buff *skb)
 				on_unattended(skb, c.slot);
 			return ALLOW;
 		}
-		c.slot->mode = MODE_LOST; // bytes have left by an interface that had no TC program
+		end_holding(c.slot, MODE_LOST); // bytes have left by an interface that had no TC program
 	}
 	if (c.slot ? c.slot->mode == MODE_LOST : !c.flow || c.flow->state == FLOW_UNGUARDED)
 		return adopt(skb, &c);
