@@ -52,8 +52,11 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 	struct packet p = {};
 	enum mode mode;
 
-	if (skb->ingress_ifindex || skb->tc_index == TO_SERVER)
+	if (skb->ingress_ifindex)
 		return TC_ACT_UNSPEC; // it is only passing through
+	// Two agents that prepare a namespace at once may both attach this program.
+	if (skb->tc_index == TO_SERVER || skb->tc_index == TO_FUNCTION)
+		return TC_ACT_UNSPEC; // it has been turned already
 	if (c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_STREAM) {
 		c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0);
 		c.slot = slot_of(c.flow);

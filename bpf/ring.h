@@ -14,6 +14,12 @@
 #define RING_CROWDED (RING_SIZE / 2)
 #define RING_SHARE (128 << 10)
 
+// The sizes that records have in the ring.
+#define TINY_RECORD 512
+#define SMALL_RECORD 2048
+#define LARGE_RECORD (18 << 10)
+#define HUGE_RECORD (65 << 10)
+
 // A function's connection, as one of its packets finds it.
 struct connection {
 	struct bpf_sock *sk;
@@ -21,6 +27,16 @@ struct connection {
 	struct flow *flow;
 	struct slot *slot;
 };
+
+// Returns how much of the ring a frame of this length takes.
+static __always_inline __u32 record_size(__u32 length)
+{
+	__u32 size = sizeof(struct record) + length;
+
+	if (size <= SMALL_RECORD)
+		return size <= TINY_RECORD ? TINY_RECORD : SMALL_RECORD;
+	return size <= LARGE_RECORD ? LARGE_RECORD : HUGE_RECORD;
+}
 
 // Keeps a function that fills the ring from filling it for the others too.
 static __always_inline bool has_share(__u64 function, __u32 length)
@@ -33,7 +49,7 @@ static __always_inline bool has_share(__u64 function, __u32 length)
 		usage->queued_until = bpf_ringbuf_query(&records, BPF_RB_PROD_POS);
 		usage->queued = 0;
 	}
-	usage->queued += length + sizeof(struct record);
+	usage->queued += record_size(length);
 	return usage->queued <= RING_SHARE;
 }
 
@@ -82,13 +98,13 @@ static __always_inline struct record *copy_frame(struct __sk_buff *skb, __u32 le
 {
 	__u32 size = sizeof(struct record) + length;
 
-	if (size <= 512)
-		return reserve(skb, length, 512);
-	if (size <= 2048)
-		return reserve(skb, length, 2048);
-	if (size <= 18 << 10)
-		return reserve(skb, length, 18 << 10);
-	return reserve(skb, length, 65 << 10);
+	if (size <= TINY_RECORD)
+		return reserve(skb, length, TINY_RECORD);
+	if (size <= SMALL_RECORD)
+		return reserve(skb, length, SMALL_RECORD);
+	if (size <= LARGE_RECORD)
+		return reserve(skb, length, LARGE_RECORD);
+	return reserve(skb, length, HUGE_RECORD);
 }
 
 // Sends the first `length` bytes of a packet to the agent, with all that it needs
