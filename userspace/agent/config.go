@@ -82,11 +82,12 @@ func CheckPrivileges() error {
 		bit  int
 		name string
 	}{
-		{unix.CAP_SYS_ADMIN, "CAP_SYS_ADMIN"},             // eBPF, bpffs, entering namespaces
-		{unix.CAP_NET_ADMIN, "CAP_NET_ADMIN"},             // TC, nftables, TCP_REPAIR
-		{unix.CAP_NET_RAW, "CAP_NET_RAW"},                 // sending held packets on
-		{unix.CAP_SYS_PTRACE, "CAP_SYS_PTRACE"},           // /proc/PID/ns/net of other users
-		{unix.CAP_DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"}, // a cgroup by its id
+		{unix.CAP_SYS_ADMIN, "CAP_SYS_ADMIN"},               // eBPF, bpffs, entering namespaces
+		{unix.CAP_NET_ADMIN, "CAP_NET_ADMIN"},               // TC, nftables, TCP_REPAIR
+		{unix.CAP_NET_RAW, "CAP_NET_RAW"},                   // sending held packets on
+		{unix.CAP_NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"}, // the low ports of relayed connections
+		{unix.CAP_SYS_PTRACE, "CAP_SYS_PTRACE"},             // /proc/PID/ns/net of other users
+		{unix.CAP_DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"},   // a cgroup by its id
 	} {
 		if sets[0].Effective&(1<<needed.bit) == 0 {
 			missing = append(missing, needed.name)
