@@ -14,19 +14,14 @@
 #include "responses.h"
 #include "sockets.h"
 
-// The longest IP packet that the agent can send on. TCP repeats a longer one in parts.
-#define MAX_PACKET 0xffff
-
 static __always_inline int hold(struct __sk_buff *skb, const struct connection *c, const struct packet *p)
 {
 	bool held = goes_past(p, c->slot->next);
 
 	if (!held && !(c->slot->wishes & WISH_ACKS))
 		return TC_ACT_UNSPEC; // an ACK, a body, or a retransmission of what was allowed
-	if (skb->len - p->network > MAX_PACKET || !report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, held ? skb->len : p->payload, true)) {
-		if (held)
-			tally(c->slot->function, TALLY_RING_FULL);
-	}
+	if (!report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, p->payload + (held ? p->end - p->seq : 0), true) && held)
+		tally(c->slot->function, TALLY_RING_FULL);
 	// This frees the packet and tells TCP that it was sent, as TCX has no verdict for that.
 	return held ? bpf_redirect(0, 0) : TC_ACT_UNSPEC;
 }

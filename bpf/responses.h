@@ -105,6 +105,8 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 			length = p->payload + head;
 		else
 			urgent = true; // the sooner the agent knows the length, the less is copied
+		if (length > MAX_FRAME)
+			length = MAX_FRAME;
 	}
 
 	if (!agent_alive()) {

@@ -12,13 +12,15 @@
 #define RING_WAKE (128 << 10)
 // Past this, each function has only its share of the rest.
 #define RING_CROWDED (RING_SIZE / 2)
-#define RING_SHARE (128 << 10)
+#define RING_SHARE (160 << 10)
 
 // The sizes that records have in the ring.
 #define TINY_RECORD 512
 #define SMALL_RECORD 2048
 #define LARGE_RECORD (18 << 10)
 #define HUGE_RECORD (65 << 10)
+#define DOUBLE_RECORD (129 << 10) // on lo, TCP may send two segments of 64 KiB as one
+#define MAX_FRAME (DOUBLE_RECORD - sizeof(struct record))
 
 // A function's connection, as one of its packets finds it.
 struct connection {
@@ -35,7 +37,9 @@ static __always_inline __u32 record_size(__u32 length)
 
 	if (size <= SMALL_RECORD)
 		return size <= TINY_RECORD ? TINY_RECORD : SMALL_RECORD;
-	return size <= LARGE_RECORD ? LARGE_RECORD : HUGE_RECORD;
+	if (size <= HUGE_RECORD)
+		return size <= LARGE_RECORD ? LARGE_RECORD : HUGE_RECORD;
+	return DOUBLE_RECORD;
 }
 
 // Keeps a function that fills the ring from filling it for the others too.
@@ -104,7 +108,9 @@ static __always_inline struct record *copy_frame(struct __sk_buff *skb, __u32 le
 		return reserve(skb, length, SMALL_RECORD);
 	if (size <= LARGE_RECORD)
 		return reserve(skb, length, LARGE_RECORD);
-	return reserve(skb, length, HUGE_RECORD);
+	if (size <= HUGE_RECORD)
+		return reserve(skb, length, HUGE_RECORD);
+	return reserve(skb, length, DOUBLE_RECORD); // TCP repeats a longer one in parts
 }
 
 // Sends the first `length` bytes of a packet to the agent, with all that it needs

@@ -12,6 +12,8 @@ import (
 
 const (
 	loopbackIndex = 1
+	// maxPayload leaves room for any headers in an IP packet.
+	maxPayload = 0xffff - 120
 	// keptBuffer is the most that a batch keeps for the next one.
 	keptBuffer = 1 << 20
 )
@@ -59,6 +61,21 @@ func (b *Batch) Full() bool { return len(b.messages) >= 64 || len(b.buffer) >= k
 
 // Transmit adds a segment that was held at the interface of its way.
 func (b *Batch) Transmit(sockets *Sockets, s *packet.Segment) {
+	// A packet socket can have a packet cut up, and a raw one cannot.
+	size := int(s.Way.SegmentSize)
+	if size > 0 && s.Way.Interface != loopbackIndex {
+		size *= max(1, maxPayload/size)
+	}
+	if size == 0 || len(s.Payload()) <= size {
+		b.transmitWhole(sockets, s)
+		return
+	}
+	for part := range s.Split(size) {
+		b.transmitWhole(sockets, &part)
+	}
+}
+
+func (b *Batch) transmitWhole(sockets *Sockets, s *packet.Segment) {
 	if s.Way.Interface == loopbackIndex {
 		b.Route(sockets, s)
 		return

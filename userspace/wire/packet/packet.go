@@ -10,6 +10,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"iter"
 	"net/netip"
 )
 
@@ -191,4 +192,23 @@ func (s Segment) Before(seq uint32) Segment {
 		s.frame, s.FIN, s.Missing = s.frame[:s.payload+keep], false, 0
 	}
 	return s
+}
+
+// Split yields the segment in parts that have at most size bytes of payload each.
+// A part is valid only until the next.
+func (s Segment) Split(size int) iter.Seq[Segment] {
+	return func(yield func(Segment) bool) {
+		part, rest := s, s.Payload()
+		part.frame = bytes.Clone(s.frame[:s.payload])
+		for len(rest) > 0 {
+			n := min(size, len(rest))
+			part.frame, rest = append(part.frame[:s.payload], rest[:n]...), rest[n:]
+			part.FIN = s.FIN && len(rest) == 0
+			be.PutUint32(part.frame[s.transport+4:], part.Seq)
+			if !yield(part) {
+				return
+			}
+			part.Seq += uint32(n)
+		}
+	}
 }

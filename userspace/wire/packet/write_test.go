@@ -92,3 +92,25 @@ func TestIntact(t *testing.T) {
 		}
 	}
 }
+
+func TestTheLongestSegmentIsSplitIntoSoundPackets(t *testing.T) {
+	header := unhex("45000000 00004000 40060000 0a000001 0a000002" + "03e80050 ffffff00 00000001 5011ffff 00000000")
+	payload := bytes.Repeat([]byte("0123456"), 130_000/7)
+	whole := mustParse(t, nil, header, payload)
+
+	var got []byte
+	for part := range whole.Split(50_000) {
+		written := part.AppendPacket(nil)
+		checkPacket(t, written, 20)
+		sent := mustParse(t, nil, written)
+		if want := whole.Seq + uint32(len(got)); sent.Seq != want || len(sent.Payload()) > 50_000 {
+			t.Errorf("a part of %d bytes begins at %d, want %d", len(sent.Payload()), sent.Seq, want)
+		}
+		if got = append(got, sent.Payload()...); sent.FIN != (len(got) == len(payload)) {
+			t.Errorf("after %d of %d bytes, FIN is %v", len(got), len(payload), sent.FIN)
+		}
+	}
+	if !bytes.Equal(got, payload) {
+		t.Errorf("the parts hold %d bytes, which are not the %d of the payload", len(got), len(payload))
+	}
+}
