@@ -26,11 +26,16 @@
 #define EVENTS_WAKE (64 << 10)
 // Past this, each function has only its share of the rest.
 #define EVENTS_CROWDED (EVENTS_SIZE / 2)
-#define EVENTS_SHARE (128 << 10)
+#define EVENTS_SHARE (160 << 10)
 // An agent that has not read the ring for this long after it was woken counts as gone.
 #define PATIENCE (2 * SECOND)
-// The longest IP packet that the agent can send on.
-#define MAX_COPY 0xffff
+// The sizes that events have in the ring. On lo, TCP may send two segments of 64 KiB as one.
+#define TINY_EVENT 512
+#define SMALL_EVENT 2048
+#define LARGE_EVENT (18 << 10)
+#define HUGE_EVENT (65 << 10)
+#define DOUBLE_EVENT (129 << 10)
+#define MAX_COPY (DOUBLE_EVENT - sizeof(struct event))
 // A listener expects no byte yet, so it claims the least.
 #define UNKNOWN_LAG (1 << 30)
 // How many bytes a connection may send before they are reported for their own sake.
@@ -127,6 +132,17 @@ static __always_inline bool is_attended(struct control *control)
 	return !control->lapsed;
 }
 
+static __always_inline __u32 event_size(__u32 copied)
+{
+	__u32 size = sizeof(struct event) + copied;
+
+	if (size <= SMALL_EVENT)
+		return size <= TINY_EVENT ? TINY_EVENT : SMALL_EVENT;
+	if (size <= HUGE_EVENT)
+		return size <= LARGE_EVENT ? LARGE_EVENT : HUGE_EVENT;
+	return DOUBLE_EVENT;
+}
+
 // Keeps a function that fills the ring from filling it for the others too.
 static __always_inline bool has_share(struct function *f, __u32 length)
 {
@@ -136,7 +152,7 @@ static __always_inline bool has_share(struct function *f, __u32 length)
 		f->queued_until = bpf_ringbuf_query(&events, BPF_RB_PROD_POS);
 		f->queued = 0;
 	}
-	f->queued += length + sizeof(struct event);
+	f->queued += event_size(length);
 	return f->queued <= EVENTS_SHARE;
 }
 
@@ -176,13 +192,15 @@ __noinline int write_event(struct __sk_buff *skb, const struct event *header, in
 	if (!header || !control)
 		return false;
 	size = sizeof(*header) + header->copied;
-	if (size <= 512)
-		return write_sized(skb, header, control, urgent, 512);
-	if (size <= 2048)
-		return write_sized(skb, header, control, urgent, 2048);
-	if (size <= 18 << 10)
-		return write_sized(skb, header, control, urgent, 18 << 10);
-	return write_sized(skb, header, control, urgent, 65 << 10);
+	if (size <= TINY_EVENT)
+		return write_sized(skb, header, control, urgent, TINY_EVENT);
+	if (size <= SMALL_EVENT)
+		return write_sized(skb, header, control, urgent, SMALL_EVENT);
+	if (size <= LARGE_EVENT)
+		return write_sized(skb, header, control, urgent, LARGE_EVENT);
+	if (size <= HUGE_EVENT)
+		return write_sized(skb, header, control, urgent, HUGE_EVENT);
+	return write_sized(skb, header, control, urgent, DOUBLE_EVENT);
 }
 
 static __always_inline bool report(struct __sk_buff *skb, const struct sighting *s, enum event_kind kind, __u32 copied, bool urgent)
@@ -347,7 +365,7 @@ static __always_inline void on_response(struct __sk_buff *skb, struct sighting *
 {
 	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
 	const struct order *order;
-	const __u32 brief = 2048 - sizeof(struct event);
+	const __u32 brief = SMALL_EVENT - sizeof(struct event);
 
 	if (s->p.end == s->p.seq || !identify(skb, s) || !expects_calls(s))
 		return;

@@ -167,3 +167,11 @@ func (a *Arrivals) Follow(ctx context.Context, read func() error) error {
 	}
 	return nil
 }
+
+// Rouse must follow each Drain that Follow has not asked for. The kernel wakes Follow
+// only once, and epoll drops that wake-up if it finds the ring empty by then.
+func (a *Arrivals) Rouse() {
+	if atomic.LoadUint32(&a.control.Asleep) == 0 {
+		a.events.rouse()
+	}
+}

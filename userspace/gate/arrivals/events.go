@@ -19,7 +19,7 @@ func (o *Observer) follow(ctx context.Context) {
 	err := o.kernel.Follow(ctx, func() error {
 		o.mu.Lock()
 		defer o.mu.Unlock()
-		o.drain()
+		o.read()
 		return nil
 	})
 	if err != nil {
@@ -53,9 +53,15 @@ func (o *Observer) keepUp(ctx context.Context) {
 
 // drain brings all ledgers up to the present, which it returns. It needs mu.
 func (o *Observer) drain() time.Time {
-	if o.now = time.Now(); o.closed {
-		return o.now
+	if !o.closed {
+		o.read()
+		o.kernel.Rouse()
 	}
+	return o.now
+}
+
+func (o *Observer) read() {
+	o.now = time.Now()
 	sends := o.kernel.Sends()
 	if lost, err := o.kernel.Drain(&o.visitor); lost || err != nil {
 		for _, f := range o.functions {
@@ -65,7 +71,6 @@ func (o *Observer) drain() time.Time {
 	o.batch.Flush()
 	// While a decision is open, a retransmission must not get past it.
 	o.kernel.Settle(sends, o.charges && (o.waits > 0 || o.charging.Guard.ExpectsUnreadCalls()))
-	return o.now
 }
 
 func (o *Observer) onRequest(function uint32, s *loader.InboundSegment) {
