@@ -12,8 +12,12 @@ import (
 	"egress-guard/userspace/wire/trace"
 )
 
-// httpsPort is taken for the far end of a tunnel, which only the proxy was told.
-const httpsPort = 443
+const (
+	// httpsPort is taken for the far end of a tunnel, which only the proxy was told.
+	httpsPort = 443
+	// loopbackSegment is a payload that fits in one packet on lo, with any headers.
+	loopbackSegment = 65000
+)
 
 // Charging is what an Observer needs in order to charge and refuse.
 type Charging struct {
@@ -131,8 +135,8 @@ func (f *function) order(flow loader.InboundFlow, order loader.Order) bool {
 // toFunction implements [host].
 func (f *function) toFunction(netns uint64, s packet.Segment) {
 	if sockets := f.observer.charging.Sockets(netns); sockets != nil {
-		s.Way = packet.Way{Priority: loader.ReleasedPriority}
-		f.observer.batch.Route(sockets, &s)
+		s.Way = packet.Way{Interface: loader.LoopbackIndex, Priority: loader.ReleasedPriority, SegmentSize: loopbackSegment}
+		f.observer.batch.Transmit(sockets, &s)
 	}
 }
 
