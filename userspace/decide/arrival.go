@@ -71,7 +71,7 @@ func (g *Guard) ExpectsUnreadCalls() bool {
 func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Decision {
 	charge := limiter.Charge{
 		Function: call.from.Function, Trace: a.Trace, Counter: call.from.counter(call.rule),
-		Limits: call.rule.Budget, SkipTotal: true,
+		Limits: call.rule.Budget, Except: Total,
 	}
 	var buffer [256]byte
 	path := pathOf(a.Target)

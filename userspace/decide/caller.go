@@ -105,10 +105,11 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	}
 	g, traced := c.guard, b.Policy != nil && !id.IsZero()
 	var at address
+	var prompt callgraph.Prompt
 	var paidFor bool
 	if traced {
 		at = addressOfURL(url)
-		paidFor = g.sightings.leave(b, rule, id, at)
+		prompt, paidFor = g.sightings.leave(b, rule, id, at)
 	}
 	if rule == nil {
 		b.function.requests[Unmatched].Add(1)
@@ -116,16 +117,13 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	}
 
 	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget, Totalled: b.totalled}
-	if b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id) {
+	switch {
+	case paidFor: // its trace was charged on arrival, which leaves only the total
+		charge.Trace, charge.Except = trace.ID{}, Global
+	case b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id):
 		d.MadeUp, charge.Trace = true, trace.ID{}
 	}
-	// The charge on arrival has left total out, so a rule with one charges anew.
-	if paidFor && rule.Budget.Total == policy.Unlimited {
-		d.Outcome = Allowed
-		b.function.requests[Allowed].Add(1)
-	} else {
-		g.charge(&d, &charge, request{from: b, rule: rule, url: url})
-	}
+	g.charge(&d, &charge, request{from: b, rule: rule, url: url, prompt: prompt})
 	if traced && d.Forward() {
 		g.sightings.vouch(b, rule, id, at)
 	}

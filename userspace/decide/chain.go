@@ -13,7 +13,7 @@ func (g *Guard) Chains() *callgraph.Recorder { return g.chains }
 func (g *Guard) recordCall(r request, d *Decision, v *limiter.Verdict) {
 	limits := r.rule.Budget
 	call := callgraph.Call{
-		Trace: d.Trace, Source: r.from.source, URL: r.url, Callee: r.callee,
+		Trace: d.Trace, Source: r.from.source, URL: r.url, Callee: r.callee, Prompt: r.prompt,
 		Requests: v.Demand[Lifetime], Limit: limits.Local, Reset: v.Reset,
 		// Any trace id in the log can be looked up.
 		Notable: v.First,

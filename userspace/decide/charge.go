@@ -4,14 +4,16 @@ import (
 	"time"
 
 	"egress-guard/policy"
+	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
 )
 
 // A request is a call that has matched a rule, as it leaves or as it arrives.
 type request struct {
-	from *binding
-	rule *policy.Rule
-	url  []byte
+	from   *binding
+	rule   *policy.Rule
+	url    []byte
+	prompt callgraph.Prompt
 	// callee is the function that it has arrived at, if that is where it is charged.
 	callee string
 	// unstoppable says that it goes on whatever is decided.

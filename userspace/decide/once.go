@@ -28,7 +28,7 @@ const (
 // one call free, and can refuse none.
 type address struct {
 	host, path uint32
-	leaf       uint32 // the path's last segment
+	leaf       uint32 // the path's last segment; 0 if that is empty
 	deep       bool   // the path has several segments
 }
 
@@ -82,7 +82,8 @@ type voucher struct {
 }
 
 func (at address) key(rule *policy.Rule) uint32 {
-	if rule == nil {
+	// Too many paths end in a slash for that to tell one call from another.
+	if rule == nil || at.leaf == 0 {
 		return at.host ^ at.path
 	}
 	return at.leaf
@@ -199,14 +200,17 @@ func takeFromSidecar(first *sighting, callee *binding, at address) bool {
 }
 
 // leave notes a call that is about to leave, read, under rule, which is nil if
-// none matched. It reports whether the call only passes on an arrival that has
-// been charged, as a gateway's or a sidecar's does.
-func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at address) (paidFor bool) {
+// none matched. It returns what led to the call, and whether it only passes on
+// an arrival that has been charged, as a gateway's or a sidecar's does.
+func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at address) (prompt callgraph.Prompt, paidFor bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	seen := s.find(from.party, id)
 	if seen == nil || !seen.received() {
-		return false
+		return callgraph.Unprompted, false
+	}
+	if at.leaf != 0 && at.leaf == seen.address.leaf {
+		prompt = callgraph.SamePath
 	}
 	paidFor = seen.paidFor > 0 && seen.address.path == at.path && (at.deep || seen.address.host == at.host)
 	if paidFor {
@@ -217,7 +221,7 @@ func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at addr
 	if rule == nil {
 		seen.vouchers.add(from, voucher{key: at.key(nil), count: 1}, s.now())
 	}
-	return paidFor
+	return prompt, paidFor
 }
 
 // vouch leaves a voucher for a call that matched rule and is being forwarded.

@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	// maxSightings bounds the node's memory of who saw which trace, to 10 MiB.
+	// maxSightings bounds the node's memory of who saw which trace, to about 10 MiB.
 	maxSightings = 1 << 15
+	// spareBatch sightings are allocated at a time.
+	spareBatch = 128
 	// surveyEvery is how many evictions may pass before the longest queue is
 	// looked for afresh.
 	surveyEvery = 256
@@ -34,6 +36,7 @@ type sightings struct {
 	parties   map[partyKey]*party
 	byTrace   map[trace.ID]*sighting // the last to receive it first
 	count     int
+	spare     *sighting // linked by sibling
 	longest   *queue
 	evictions int
 }
@@ -121,7 +124,7 @@ func (s *sightings) part(p *party) {
 	delete(s.parties, p.partyKey)
 	for _, q := range p.queues() {
 		for q.oldest != nil {
-			s.forget(q.oldest)
+			s.putSpare(s.forget(q.oldest))
 		}
 	}
 }
@@ -172,9 +175,9 @@ func (s *sightings) makeRoom(p *party, now time.Duration) *sighting {
 		}
 	}
 	if s.count < maxSightings {
-		return new(sighting)
+		return s.takeSpare()
 	}
-	if s.evictions%surveyEvery == 0 || s.longest.length <= maxSightings/(2*len(s.parties)) {
+	if s.evictions%surveyEvery == 0 || s.longest.length < maxSightings/(4*len(s.parties))+1 {
 		for _, other := range s.parties {
 			s.compete(other)
 		}
@@ -182,6 +185,23 @@ func (s *sightings) makeRoom(p *party, now time.Duration) *sighting {
 	s.evictions++
 	s.compete(p)
 	return s.forget(s.longest.oldest)
+}
+
+func (s *sightings) takeSpare() *sighting {
+	if s.spare == nil {
+		batch := make([]sighting, spareBatch)
+		for i := range batch {
+			s.putSpare(&batch[i])
+		}
+	}
+	seen := s.spare
+	s.spare = seen.sibling
+	return seen
+}
+
+func (s *sightings) putSpare(seen *sighting) {
+	*seen = sighting{sibling: s.spare}
+	s.spare = seen
 }
 
 func (s *sightings) compete(p *party) {

@@ -34,7 +34,9 @@ func (l *ledger) window(budget Budget) *window {
 	switch {
 	case l.late[budget]:
 		return &l.spare[budget]
-	case budget == Total && !l.charge.SkipTotal:
+	case budget == l.charge.Except:
+		return nil
+	case budget == Total:
 		return &l.account.Total
 	case budget == Local && l.trace != nil:
 		return &l.trace.local

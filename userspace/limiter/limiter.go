@@ -96,13 +96,14 @@ type Charge struct {
 	// Totalled says that some rule of the function has a total budget. Without
 	// one, a shared store saves itself that count for traced requests.
 	Totalled bool
-	// SkipTotal keeps the charge out of its function's total.
-	SkipTotal bool
+	// Except is a budget that the charge neither meets nor counts against: none,
+	// Total, or for an untraced charge Global.
+	Except Budget
 }
 
 // Limit returns the charge's limit for b, which may be [policy.Unlimited].
 func (c *Charge) Limit(b Budget) int64 {
-	if b == Total && c.SkipTotal {
+	if b == c.Except {
 		return policy.Unlimited
 	}
 	return [Budgets]int64{policy.Unlimited, c.Limits.Local, c.Limits.Global, c.Limits.Total, c.Limits.Lifetime}[b]

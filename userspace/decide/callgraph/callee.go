@@ -1,19 +1,24 @@
 package callgraph
 
 import (
+	"cmp"
 	"net"
 	"path"
 	"slices"
 	"strings"
 )
 
+// functionPrefixes begin the paths by which gateways route to functions.
+var functionPrefixes = []string{"function", "functions", "async-function", "fn"}
+
 // findCallees returns, for each step, the function of the trace that answers its
 // calls, or "".
 //
 // The order of calls alone cannot tell A → B → A from an A that keeps calling a
 // B that calls a database: both go A, B, A, B. So the best evidence is a
-// function listening at the URL's address, and the next best its name in the
-// URL. Order is used only where neither says anything about any step.
+// function listening at the URL's address, or the call's arrival at one, and
+// the next best its name in the URL. Order is used only where none of these says
+// anything about any step.
 func findCallees(steps []step, listens Listens) (callees []string, inferred bool) {
 	var sources []*Source
 	for _, s := range steps {
@@ -24,7 +29,8 @@ func findCallees(steps []step, listens Listens) (callees []string, inferred bool
 
 	callees = make([]string, len(steps))
 	for i, s := range steps {
-		if callees[i] = listener(s, sources, listens); callees[i] == "" {
+		callees[i] = cmp.Or(listener(s, sources, listens), s.callee)
+		if callees[i] == "" {
 			callees[i] = named(s, sources)
 			inferred = inferred || callees[i] != ""
 		}
@@ -71,7 +77,7 @@ func named(s step, sources []*Source) string {
 	if segments[0] != "api" {
 		places = append(places, segments[0])
 	}
-	if slices.Contains([]string{"function", "functions", "async-function", "fn"}, segments[0]) {
+	if slices.Contains(functionPrefixes, segments[0]) {
 		places = append(slices.Clone(segments[1:min(3, len(segments))]), label)
 	}
 	for _, place := range places {

@@ -36,6 +36,8 @@ type step struct {
 	// merged says that the step stands for all URLs that begin with target.
 	merged         bool
 	requests, over int64
+	// echoes and unprompted count its calls by their [Prompt].
+	echoes, unprompted int64
 	// turn and leaf are those of its latest call.
 	turn int64
 	leaf uint32
@@ -46,7 +48,7 @@ type step struct {
 	votes    int
 }
 
-func (r *record) add(source *Source, target []byte, over bool, known answer) {
+func (r *record) add(source *Source, target []byte, call facts) {
 	r.requests++
 	if source.Function != r.caller {
 		for i := range r.steps {
@@ -64,11 +66,17 @@ func (r *record) add(source *Source, target []byte, over bool, known answer) {
 	s := &r.steps[i]
 	s.requests++
 	s.turn, s.leaf = r.listed, Leaf(target)
-	if over {
+	if call.over {
 		s.over++
 	}
-	if known.callee != "" {
-		s.answer = known
+	if call.callee != "" {
+		s.answer = call.answer
+	}
+	if call.prompt == SamePath {
+		s.echoes++
+	}
+	if call.prompt == Unprompted {
+		s.unprompted++
 	}
 	r.waiting |= 1 << i
 }

@@ -49,6 +49,7 @@ type Call struct {
 	URL    []byte // normalised; not kept
 	// Callee is the function that the call has arrived at, if that is known.
 	Callee string
+	Prompt Prompt
 
 	// Requests is the trace's count so far, this call included, and Limit the
 	// budget that it is held against: negative if there is none.
@@ -63,6 +64,16 @@ type Call struct {
 	// Notable has the trace followed however few its requests.
 	Notable bool
 }
+
+// A Prompt is what a function had last received of a trace when it made a call.
+type Prompt uint8
+
+// The prompts.
+const (
+	OtherPath  Prompt = iota // a request for some other path
+	SamePath                 // a request whose path ends as the call's does
+	Unprompted               // nothing that could be read
+)
 
 // Listens reports whether a process of callee listens at authority, a host and a
 // port, as caller would reach it. Both are cgroups. It may take milliseconds.
@@ -83,8 +94,7 @@ type Recorder struct {
 
 type briefCall struct {
 	source *Source
-	answer
-	over   bool
+	facts
 	length uint8
 	target [MaxURLLen]byte
 }
@@ -111,8 +121,7 @@ func (r *Recorder) Record(c *Call) {
 	rec := r.traces[c.Trace]
 	if rec == nil && !c.worthFollowing() {
 		call := &r.calls[r.next]
-		r.ids[r.next], call.source, call.over = c.Trace, c.Source, c.Spent != ""
-		call.answer = answer{callee: c.Callee}
+		r.ids[r.next], call.source, call.facts = c.Trace, c.Source, c.facts()
 		call.length = uint8(copy(call.target[:], target))
 		r.next = (r.next + 1) % ringSize
 		return
@@ -120,7 +129,7 @@ func (r *Recorder) Record(c *Call) {
 	if rec == nil {
 		rec = r.follow(c)
 	}
-	rec.add(c.Source, target, c.Spent != "", answer{callee: c.Callee})
+	rec.add(c.Source, target, c.facts())
 	rec.update(c, target, time.Now())
 
 	if rec.share.stopped || rec.stop == nil {
@@ -130,6 +139,15 @@ func (r *Recorder) Record(c *Call) {
 	r.dequeue(rec)
 	r.enqueue(rec, share{c.Source.Function, true})
 }
+
+// facts are what a step keeps of a call, beside its source and URL.
+type facts struct {
+	answer
+	over   bool
+	prompt Prompt
+}
+
+func (c *Call) facts() facts { return facts{answer{callee: c.Callee}, c.Spent != "", c.Prompt} }
 
 func (c *Call) worthFollowing() bool {
 	return c.Notable || c.Requests >= followFrom || c.Requests > 1 && c.Limit >= 0 && 2*c.Requests >= c.Limit
@@ -152,7 +170,7 @@ func (r *Recorder) follow(c *Call) *record {
 		for n := range ringSize {
 			if i := (r.next + n) % ringSize; r.ids[i] == c.Trace {
 				call := &r.calls[i]
-				rec.add(call.source, call.target[:call.length], call.over, call.answer)
+				rec.add(call.source, call.target[:call.length], call.facts)
 			}
 		}
 	}

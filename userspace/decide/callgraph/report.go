@@ -14,8 +14,10 @@ type Report struct {
 	// Summary names functions and hosts but no paths, so it is fit for a log.
 	Summary string
 	Shape   Shape
+	// Paths are those that a cycle goes round, unless all are the root.
+	Paths []string
 	// Inferred says that names or the order of calls were used to tell who
-	// answered a call, rather than a function's listening socket.
+	// answered a call, rather than its arrival or a listening socket.
 	Inferred bool
 
 	// Requests counts those over budget too. Unlisted of them are in no step:
@@ -79,7 +81,7 @@ func (r *record) report(listens Listens) Report {
 		}
 		report.Steps = append(report.Steps, Step{s.source.Function, url, callees[i], s.requests, s.over})
 	}
-	report.Shape, report.Summary = summarise(report.Steps)
+	report.summarise(r.steps)
 	return report
 }
 

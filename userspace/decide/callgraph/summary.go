@@ -49,13 +49,26 @@ func (g graph) from(function string) graph {
 
 func busiestFirst(a, b edge) int { return cmp.Compare(b.requests, a.requests) }
 
-func summarise(steps []Step) (Shape, string) {
+// summarise finds the shape of the report's steps, which were made from recorded.
+func (r *Report) summarise(recorded []step) {
+	steps := withoutGateways(recorded, r.Steps)
 	g := newGraph(steps)
 	// A cycle is to blame if it went round again, or made most of the calls.
 	if cycle, times := g.busiestCycle(); times > 1 || times == 1 && 2*len(cycle) > int(g.requests()) {
-		return Cycle, cycle.String() + ", " + timesText(times)
+		r.Shape, r.Summary = Cycle, cycle.String()+", "+timesText(times)
+		r.Paths = distinctPaths(stepsOn(cycle, times, steps))
+		return
 	}
+	if loop := loopBehindGateway(recorded, r.Steps); loop != nil {
+		r.Shape, r.Paths, r.Inferred = Cycle, distinctPaths(loop), true
+		calls := newGraph(loop)
+		r.Summary = calls[:1].String() + arrow + calls[0].from + ", " + timesText(calls.requests())
+		return
+	}
+	r.Shape, r.Summary = g.withoutCycle()
+}
 
+func (g graph) withoutCycle() (Shape, string) {
 	var busiest graph
 	for _, e := range g {
 		if out := g.from(e.from); out.requests() > busiest.requests() {

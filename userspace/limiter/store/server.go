@@ -96,11 +96,10 @@ type request struct {
 func (s *server) plan(c *limiter.Charge) []request {
 	const local, global, total, lifetime = limiter.Local, limiter.Global, limiter.Total, limiter.Lifetime
 	switch {
-	case c.Trace.IsZero() && c.SkipTotal:
-		return []request{{[]subject{functionOf(c)}, []limiter.Budget{global}}}
 	case c.Trace.IsZero():
-		return []request{{[]subject{functionOf(c)}, []limiter.Budget{global, total}}}
-	case !c.Totalled || c.SkipTotal:
+		budgets := slices.DeleteFunc([]limiter.Budget{global, total}, func(b limiter.Budget) bool { return b == c.Except })
+		return []request{{[]subject{functionOf(c)}, budgets}}
+	case !c.Totalled || c.Except == total:
 		return []request{{[]subject{traceOf(c)}, []limiter.Budget{local, lifetime}}}
 	case s.client.Mode() != valkey.ClientModeCluster:
 		return []request{{[]subject{traceOf(c), functionOf(c)}, []limiter.Budget{local, lifetime, total}}}
