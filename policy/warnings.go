@@ -50,6 +50,10 @@ func (p *Policy) ruleWarning(i int) string {
 		if rule.Budget.Local == Unlimited && rule.Budget.Lifetime == Unlimited {
 			return ""
 		}
+		if !p.IgnoreArrivals {
+			return "this rule matches only HTTPS that is not inspected, so it charges each connection once, as untraced, " +
+				"and a traced call only if it reaches a guarded function; add the host to tls.inspect to count every request"
+		}
 		return "this rule matches only HTTPS that is not inspected, so it charges each connection once, as untraced; " +
 			"add the host to tls.inspect to count requests by trace"
 	case canMatch("https://" + anyHost + "/" + anyPath):

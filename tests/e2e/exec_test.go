@@ -42,3 +42,21 @@ func TestExecRunsACommandAsTheFunction(t *testing.T) {
 	wantFailure(t, node.TryCLI("exec", "no-such-function", "--", self, threeRequests, api.URL), "no-such-function")
 	rig.Equal(t, "requests upstream", api.Requests(), 2)
 }
+
+func TestExecMakesItsCommandTrustTheCA(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	remote := node.Remote()
+	address := remote.IP.String()
+	inspection := node.Inspect(address)
+	api := remote.ServeHTTPS(443, inspection.Issue(address), nil, "http/1.1")
+	node.Policy("a.yaml", rig.Policy("checkout", "/fn/checkout", twoEach, inspection.Line))
+	node.Start(inspection.Flags...)
+	self, err := os.Executable()
+	rig.Check(t, err)
+
+	result := node.TryCLI("exec", "checkout", "--", self, threeRequests, api.URL)
+
+	rig.Equal(t, "output", result.Stdout, "200 <nil>\n200 <nil>\n429 <nil>\n")
+	wantShown(t, node.CLI("trace", "checkout"), "global, 3 of 2", "3 1 https://"+address+"/")
+}

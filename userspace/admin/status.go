@@ -18,6 +18,9 @@ type Status struct {
 	// Warnings are about no one function: a tie, a pod that is not known.
 	Warnings []string `json:"warnings,omitempty"`
 
+	// CACert is the certificate, in PEM, that functions must trust to call inspected hosts.
+	CACert string `json:"caCert,omitempty"`
+
 	TableEntries  int    `json:"tableEntries"`
 	TableCapacity int    `json:"tableCapacity"`
 	Store         *Store `json:"store,omitempty"`
@@ -30,6 +33,8 @@ type Function struct {
 	Name    string `json:"name"`
 	Policy  string `json:"policy"` // the file
 	Observe bool   `json:"observe"`
+	// Inspects has the hosts of its tls.inspect.
+	Inspects []string `json:"inspects,omitempty"`
 
 	// Guarded says that its requests are held and charged. If they are not, Reason
 	// says why; Waiting, that it only has no cgroup yet.
@@ -102,6 +107,23 @@ type Stats struct {
 	Limits      map[string]uint64 `json:"limits,omitempty"`
 	// Budgets has the budgets that some request was held against.
 	Budgets []Budget `json:"budgets,omitempty"`
+	// Unread has the hosts that it sends to over TLS that is not inspected.
+	Unread []UnreadHost `json:"unreadHosts,omitempty"`
+	// Paths has what it has lately called with global or total half spent or more.
+	Paths []Path `json:"paths,omitempty"`
+}
+
+// An UnreadHost is a server name or an address, with its port unless that is 443.
+type UnreadHost struct {
+	Host      string `json:"host"`
+	SentBytes int64  `json:"sentBytes"`
+}
+
+// A Path is the calls of a function to one URL, which is plain ASCII and has no query.
+type Path struct {
+	URL        string `json:"url"`
+	Requests   int64  `json:"requests"`
+	OverBudget int64  `json:"overBudget"`
 }
 
 // Budget is a function's use of one kind of budget, over all its rules.

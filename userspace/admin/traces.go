@@ -22,8 +22,10 @@ type Trace struct {
 	// Summary names functions and hosts, but no paths.
 	Summary string `json:"summary"`
 	Shape   Shape  `json:"shape"`
+	// Paths are those that a cycle goes round, unless all are the root.
+	Paths []string `json:"paths,omitempty"`
 	// Inferred says that names or the order of calls were used to tell who
-	// answered a call, rather than a function's listening socket.
+	// answered a call, rather than its arrival or a listening socket.
 	Inferred bool `json:"inferred"`
 
 	// Requests counts those over budget too. Unlisted of them are in no step.

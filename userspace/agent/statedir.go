@@ -18,6 +18,9 @@ import (
 // policiesFile, in the state directory, has the last good policies.
 const policiesFile = "policies.json"
 
+// TrustDir, in the state directory, has the certificates that exec's commands trust.
+const TrustDir = "trust"
+
 // clearState removes all that is ours or, with deny, all that is not needed to
 // go on refusing. The caller holds the lock.
 func clearState(dir string, deny bool) error {
@@ -25,6 +28,7 @@ func clearState(dir string, deny bool) error {
 	files := []string{admin.Socket, upgrade.Socket}
 	if !deny {
 		files, errs = append(files, policiesFile), append(errs, loader.State(dir).Clear(), kube.RemoveSaved(dir))
+		errs = append(errs, os.RemoveAll(filepath.Join(dir, TrustDir)))
 	}
 	for _, name := range files {
 		if err := os.Remove(filepath.Join(dir, name)); !errors.Is(err, fs.ErrNotExist) {

@@ -44,6 +44,9 @@ func (a *agent) Status() admin.Status {
 	if err := a.ready(); err != nil {
 		status.Ready, status.NotReady = false, err.Error()
 	}
+	if a.authority != nil {
+		status.CACert = a.authority.Certificate()
+	}
 	if a.store != nil {
 		status.Store = new(admin.Store(a.store.Status()))
 	}
@@ -72,7 +75,7 @@ func (a *agent) Status() admin.Status {
 
 func describe(f namespaces.Function) admin.Function {
 	function := admin.Function{
-		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe,
+		Name: f.Name, Policy: f.Policy.File, Observe: f.Policy.Observe, Inspects: f.Policy.Inspect,
 		Waiting: len(f.Members) == 0, Reason: strings.Join(f.Problems, "; "),
 		Selects: f.Policy.Cgroups, Cgroups: []string{}, Namespaces: []admin.Namespace{},
 	}
@@ -109,6 +112,12 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 	}
 	for _, budget := range s.Budgets {
 		stats.Budgets = append(stats.Budgets, admin.Budget(budget))
+	}
+	for _, host := range s.Unread {
+		stats.Unread = append(stats.Unread, admin.UnreadHost{Host: host.Host, SentBytes: host.Bytes})
+	}
+	for _, path := range s.Paths {
+		stats.Paths = append(stats.Paths, admin.Path(path))
 	}
 	return stats
 }

@@ -25,7 +25,7 @@ func (a *agent) Hottest(n int, since time.Time) []admin.Trace {
 
 func describeTrace(r callgraph.Report) admin.Trace {
 	described := admin.Trace{
-		Trace: r.Trace, Summary: r.Summary, Shape: admin.Shape(r.Shape), Inferred: r.Inferred,
+		Trace: r.Trace, Summary: r.Summary, Shape: admin.Shape(r.Shape), Paths: r.Paths, Inferred: r.Inferred,
 		Requests: r.Requests, Unlisted: r.Unlisted, Limit: r.Limit,
 		Stop: (*admin.Stop)(r.Stop), LastCall: r.LastCall, ResetsAt: r.ResetsAt,
 	}

@@ -45,6 +45,8 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 	if hidden {
 		p.row("HTTPS:", "the host is not in tls.inspect, so each connection counts once, as untraced")
 	}
+	// Whether a call can be charged to its trace, as it leaves or as it arrives.
+	traced := !hidden || !pol.IgnoreArrivals
 	rule := pol.Match(matched)
 	if rule == nil {
 		p.row("Result:", "no rule matches: forwarded and not charged")
@@ -59,14 +61,20 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 		limit       int64
 		shown       bool
 	}{
-		{"local", "per trace and window", rule.Budget.Local, !hidden},
+		{"local", "per trace and window", rule.Budget.Local, traced},
 		{"global", "untraced, per function and window", rule.Budget.Global, true},
 		{"total", "per function and window", rule.Budget.Total, rule.Budget.Total != policy.Unlimited},
-		{"lifetime", "per trace, with no reset", rule.Budget.Lifetime, !hidden && rule.Budget.Lifetime != policy.Unlimited},
+		{"lifetime", "per trace, with no reset", rule.Budget.Lifetime, traced && rule.Budget.Lifetime != policy.Unlimited},
 	} {
 		if b.shown {
 			p.row("Budget:", b.name+" "+limitText(b.limit)+" ("+b.scope+")")
 		}
+	}
+	switch {
+	case hidden && traced:
+		p.row("Arrivals:", "a traced call counts against local and lifetime when it reaches a guarded function")
+	case hidden:
+		p.row("Arrivals:", "not charged (arrivals: ignore)")
 	}
 	if pol.ReceivedTraces && !hidden {
 		p.row("Traces:", "a trace id that the function did not receive counts as untraced")
@@ -74,6 +82,8 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 	switch {
 	case pol.Observe:
 		p.row("Over budget:", "reported and forwarded (mode: observe)")
+	case hidden && traced:
+		p.row("Over budget:", "a connection is refused with the TLS alert access_denied, and an arrival with 429")
 	case hidden:
 		p.row("Over budget:", "refused with the TLS alert access_denied")
 	default:

@@ -39,6 +39,16 @@ func Status(w io.Writer, s *admin.Status, now time.Time) error {
 		}
 	}
 
+	if slices.ContainsFunc(s.Functions, func(f admin.Function) bool { return len(f.Stats.Unread) > 0 }) {
+		p.row()
+		p.row("FUNCTION", "UNREAD HOST", "SENT")
+	}
+	for _, f := range s.Functions {
+		for _, host := range f.Stats.Unread {
+			p.row(f.Name, host.Host, sizeText(float64(host.SentBytes)))
+		}
+	}
+
 	if all := notes(s, now); len(all) > 0 {
 		p.row()
 		for _, note := range all {
@@ -135,7 +145,7 @@ func functionNotes(f admin.Function) []string {
 		{f.Kernel.Denied, "connection", "denied while no agent could guard it"},
 		{f.Kernel.Unguardable, "connection", "could not be guarded"},
 		{f.Kernel.QUICRefused, "QUIC datagram", "refused, so that the client falls back to TCP"},
-		{f.Stats.Connections["tls"], "TLS connection", "uninspected: add the host to tls.inspect to count requests"},
+		{f.Stats.Connections["tls"], "TLS connection", "uninspected: only traced calls that reach a guarded function are counted; tls.inspect counts all"},
 		{f.Stats.Connections["opaque"], "connection", "uninspected: not HTTP"},
 		{f.Stats.MadeUp, "request", "charged as untraced: the function made up the trace id"},
 	} {

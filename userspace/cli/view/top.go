@@ -36,6 +36,15 @@ type TopFunction struct {
 	Refusals          uint64  `json:"refusals"`
 	// Fullest is the budget that its latest window came closest to spending.
 	Fullest *admin.Budget `json:"fullestBudget,omitempty"`
+	// Paths are what it calls, if its global or total budget is spent.
+	Paths  []admin.Path `json:"paths,omitempty"`
+	Unread []TopHost    `json:"unreadHosts,omitempty"`
+}
+
+// A TopHost is a host that a function sends to on unread connections.
+type TopHost struct {
+	admin.UnreadHost
+	BytesPerSecond float64 `json:"bytesPerSecond"`
 }
 
 // NewTop compares two samples. The functions being refused come first, and then
@@ -60,6 +69,15 @@ func NewTop(before, now Sample) Top {
 		row := topFunction(f)
 		row.RequestsPerSecond = rate(earlier[f.Name].Requests, row.Requests)
 		row.RefusalsPerSecond = rate(earlier[f.Name].Refusals, row.Refusals)
+		for i := range row.Unread {
+			host, sent := &row.Unread[i], int64(0)
+			for _, was := range earlier[f.Name].Unread {
+				if was.Host == host.Host {
+					sent = was.SentBytes
+				}
+			}
+			host.BytesPerSecond = rate(uint64(sent), uint64(host.SentBytes))
+		}
 		top.Functions = append(top.Functions, row)
 	}
 	slices.SortStableFunc(top.Functions, func(a, b TopFunction) int {
@@ -77,6 +95,12 @@ func topFunction(f admin.Function) TopFunction {
 		if b.Limit >= 0 && (row.Fullest == nil || used(&b) > used(row.Fullest)) {
 			row.Fullest = &b
 		}
+		if b.Refusals > 0 && (b.Budget == "global" || b.Budget == "total") {
+			row.Paths = f.Stats.Paths
+		}
+	}
+	for _, host := range f.Stats.Unread {
+		row.Unread = append(row.Unread, TopHost{UnreadHost: host})
 	}
 	return row
 }
@@ -87,8 +111,13 @@ func used(b *admin.Budget) float64 { return float64(b.Latest) / float64(max(b.Li
 func (t Top) Write(w io.Writer, height int) error {
 	const otherLines = 6 // the headline, two headers, two gaps and "n more"
 	functions, traces := t.Functions, t.Traces
+	extras := []table{t.paths(), t.unreadHosts()}
 	if height > 0 {
-		room := max(height-otherLines, 2)
+		room := height - otherLines
+		for i := range extras {
+			room -= extras[i].fit((height - otherLines) / 3)
+		}
+		room = max(room, 2)
 		traces = traces[:min(len(traces), max(room/2, room-len(functions)))]
 		functions = functions[:min(len(functions), room-max(len(traces), 1))]
 	}
@@ -108,14 +137,75 @@ func (t Top) Write(w io.Writer, height int) error {
 		p.line("and %d more", more)
 	}
 
+	for _, extra := range extras {
+		p.table(extra)
+	}
+
 	p.row()
 	if len(traces) == 0 {
 		p.row("No recent trace has come near its budget.")
 	} else {
-		p.row("TRACE", "USED", "CHAIN")
-	}
-	for _, r := range traces {
-		p.row(r.Trace, fmt.Sprintf("%d/%s", r.Requests, limitText(r.Limit)), r.Summary)
+		p.traces(traces)
 	}
 	return p.writeTo(w)
+}
+
+// paths lists the busiest few paths of each function that has spent a budget.
+func (t Top) paths() table {
+	const shown = 4
+	paths := table{header: []any{"FUNCTION", "CALLS", "OVER BUDGET", "URL"}}
+	for _, f := range t.Functions {
+		for _, path := range f.Paths[:min(shown, len(f.Paths))] {
+			paths.rows = append(paths.rows, []any{f.Function, path.Requests, path.OverBudget, path.URL})
+		}
+	}
+	return paths
+}
+
+// unreadHosts lists the hosts of all functions, the busiest first.
+func (t Top) unreadHosts() table {
+	type use struct {
+		function string
+		TopHost
+	}
+	var uses []use
+	for _, f := range t.Functions {
+		for _, host := range f.Unread {
+			uses = append(uses, use{f.Function, host})
+		}
+	}
+	slices.SortStableFunc(uses, func(a, b use) int {
+		return cmp.Or(cmp.Compare(b.BytesPerSecond, a.BytesPerSecond), cmp.Compare(b.SentBytes, a.SentBytes))
+	})
+	hosts := table{header: []any{"FUNCTION", "UNREAD HOST", "SENT/S", "SENT"}}
+	for _, u := range uses {
+		hosts.rows = append(hosts.rows, []any{u.function, u.Host, sizeText(u.BytesPerSecond), sizeText(float64(u.SentBytes))})
+	}
+	return hosts
+}
+
+// A table is shown, after a gap, only if it has rows.
+type table struct {
+	header []any
+	rows   [][]any
+}
+
+// fit drops rows until the table takes at most so many lines, and returns how many it takes.
+func (t *table) fit(lines int) int {
+	const gapAndHeader = 2
+	t.rows = t.rows[:max(min(len(t.rows), lines-gapAndHeader), 0)]
+	if len(t.rows) == 0 {
+		return 0
+	}
+	return len(t.rows) + gapAndHeader
+}
+
+func (p *page) table(t table) {
+	if len(t.rows) > 0 {
+		p.row()
+		p.row(t.header...)
+	}
+	for _, row := range t.rows {
+		p.row(row...)
+	}
 }

@@ -14,6 +14,9 @@ func Trace(w io.Writer, r *admin.Trace, now time.Time) error {
 	var p page
 	p.row("Trace:", r.Trace)
 	p.row("Chain:", r.Summary)
+	if len(r.Paths) > 0 {
+		p.row("Paths:", cycleText(r.Paths))
+	}
 	p.row("Shape:", shapeText(r))
 	p.row("Requests:", fmt.Sprintf("%d, the last %s ago", r.Requests, span(now.Sub(r.LastCall))))
 
@@ -28,7 +31,7 @@ func Trace(w io.Writer, r *admin.Trace, now time.Time) error {
 		p.row(label, fmt.Sprintf("at %s → %s, by the %s budget of %d, %s ago",
 			stop.Function, stop.URL, stop.Budget, stop.Limit, span(now.Sub(stop.Time))))
 		if stop.Budget == "global" || stop.Budget == "total" {
-			p.row("Note:", "the function's other calls count against that budget too; see docs/loops.md")
+			p.row("Note:", "the function's other calls count against that budget too; see 'egress-guard trace "+stop.Function+"'")
 		}
 		resets = stop.RetryAt
 	}

@@ -130,3 +130,22 @@ func TestTraceSaysWhenTheBudgetWasNotItsOwn(t *testing.T) {
 		}
 	}
 }
+
+func TestUnreadHostsAndPathsAreShown(t *testing.T) {
+	f := function("a", 50, 9)
+	f.Stats.Budgets[1].Refusals = 9
+	f.Stats.Paths = []admin.Path{{URL: "http://gw/ping", Requests: 30, OverBudget: 9}}
+	earlier := f
+	earlier.Stats.Unread = []admin.UnreadHost{{Host: "gw\x1b", SentBytes: 1 << 20}}
+	f.Stats.Unread = []admin.UnreadHost{{Host: "gw\x1b", SentBytes: 1<<20 + 4096}}
+	loop := admin.Trace{Summary: "a → a, 9 times", Paths: []string{"/ping", "/pong"}, Steps: []admin.Step{{Function: "a"}}}
+	before := Sample{Time: noon, Status: &admin.Status{Functions: []admin.Function{earlier}}}
+	now := Sample{noon.Add(2 * time.Second), &admin.Status{Functions: []admin.Function{f}}, []admin.Trace{loop}}
+
+	wantText(t, render(t, func(w io.Writer) error { return Status(w, now.Status, noon) }), `a gw\x1b 1.0 MiB`)
+	wantText(t, render(t, func(w io.Writer) error { return NewTop(before, now).Write(w, 24) }),
+		`a gw\x1b 2.0 KiB 1.0 MiB`, "a 30 9 http://gw/ping", "9 times: /ping → /pong → /ping")
+	wantText(t, render(t, func(w io.Writer) error { return Trace(w, &loop, noon) }), "Paths: /ping → /pong → /ping")
+	wantText(t, render(t, func(w io.Writer) error { return Function(w, NewFunctionCalls(f, now.Traces)) }),
+		"global, 30 of 50", "30 9 http://gw/ping", `gw\x1b 1.0 MiB`, "a → a, 9 times")
+}

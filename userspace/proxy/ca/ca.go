@@ -64,6 +64,9 @@ func Open(dir string) (*Authority, error) {
 	return a, nil
 }
 
+// Certificate returns the text of the ca.crt that is in force.
+func (a *Authority) Certificate() string { return a.signer.Load().files.cert }
+
 // CanSign returns an error that names the fix unless clients would accept the
 // CA's certificates for hostPattern: a name, "*.name" or an IP address.
 // Asking again is cheap.
