@@ -49,7 +49,7 @@ func TestTheDemoStopsALoopAtTheBudget(t *testing.T) {
 
 	out := demo.Success()
 
-	for _, want := range []string{`\n200 calls`, `\n +7 .*200 OK\n +8 .*429 Too Many Requests\n +Rate limit exceeded`, `\n7 calls, exactly`} {
+	for _, want := range []string{`\n200 calls`, `\n +7 .*200 OK\n +8 .*429 Too Many Requests\n +Rate limit exceeded`, `\n7 calls, exactly`, `(?s)over HTTPS.*429.*\n7 calls, exactly`} {
 		if !regexp.MustCompile(want).MatchString(out) {
 			t.Errorf("the output has no match of %q", want)
 		}

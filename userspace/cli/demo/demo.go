@@ -2,9 +2,10 @@
 //
 // Two processes, each in a cgroup and a network namespace of its own, call each
 // other on every request. The loop runs once with no agent, until the functions
-// themselves give up, and once under "egress-guard run". Nothing is simulated,
-// and the demo fails unless exactly the budget gets through. All of it lives in
-// a [sandbox.Sandbox], so the machine's own network is never touched.
+// themselves give up, and twice under "egress-guard run": in plain HTTP, and
+// through an HTTPS gateway. Nothing is simulated, and the demo fails unless
+// exactly the budget gets through. All of it lives in a [sandbox.Sandbox], so
+// the machine's own network is never touched.
 package demo
 
 import (
@@ -53,7 +54,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 	}
 
 	say("\nWithout egress-guard, one request sets off:\n")
-	loop, err := s.visit(ctx)
+	loop, err := s.visit(ctx, "http")
 	if err != nil {
 		return err
 	}
@@ -76,15 +77,25 @@ rules:
 	if err := s.startAgent(ctx, policy); err != nil {
 		return err
 	}
-	if loop, err = s.visit(ctx); err != nil {
+	showStopped := func(scheme string) error {
+		loop, err := s.visit(ctx, scheme)
+		if err != nil {
+			return err
+		}
+		say("\n%s", loop)
+		if loop.admitted() != opts.Budget || loop[len(loop)-1].Status != http.StatusTooManyRequests {
+			return fmt.Errorf("%d calls got through a budget of %d; the agent logged:\n%s", loop.admitted(), opts.Budget, s.agentLog())
+		}
+		say("%d calls, exactly the budget. The next never reached %s.", loop.admitted(), loop[len(loop)-1].To)
+		return nil
+	}
+	if err := showStopped("http"); err != nil {
 		return err
 	}
-	say("\n%s", loop)
-	if loop.admitted() != opts.Budget || loop[len(loop)-1].Status != http.StatusTooManyRequests {
-		return fmt.Errorf("%d calls got through a budget of %d; the agent logged:\n%s", loop.admitted(), opts.Budget, s.agentLog())
-	}
-	say("%d calls, exactly the budget. The next never reached %s.", loop.admitted(), loop[len(loop)-1].To)
-	return nil
+
+	say("\nNow they call each other over HTTPS, through https://%s/. The agent has", gatewayName)
+	say("no CA and decrypts nothing. It charges each call as the gateway delivers it:")
+	return showStopped("https")
 }
 
 // loop is the calls that one request set off, in order.

@@ -2,6 +2,8 @@ package demo
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -18,32 +20,63 @@ type call struct {
 	Detail   string
 }
 
+// A Role is what one of the demo's processes is told.
+type Role struct {
+	Name, Peer            string
+	PeerAddr, GatewayAddr string
+	// Roots is a file of the certificates to trust.
+	Roots string
+}
+
 // Function is the body of one of the demo's two processes. It serves on the
 // listener that it inherits as descriptor 3, and answers each request by calling
 // its peer. It knows nothing of the guard: it only passes traceparent on.
-func Function(ctx context.Context, name, peer, peerAddr string) error {
+func Function(ctx context.Context, role Role) error {
 	listener, err := net.FileListener(os.NewFile(3, "listener"))
 	if err != nil {
 		return fmt.Errorf("only 'egress-guard demo' starts this command: %w", err)
 	}
-	// A connection from before the agent started would stay unguarded.
-	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	plain := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	secure, err := gatewayClient(role)
+	if err != nil {
+		return err
+	}
 
 	server := &http.Server{ReadHeaderTimeout: time.Minute}
 	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var calls loop
 		if depth, _ := strconv.Atoi(r.FormValue("depth")); depth < cutoff {
-			url := fmt.Sprintf("http://%s/?depth=%d", peerAddr, depth+1)
+			client, url := plain, fmt.Sprintf("http://%s/?depth=%d", role.PeerAddr, depth+1)
+			if r.FormValue("scheme") == "https" {
+				client, url = secure, fmt.Sprintf("https://%s/%s?scheme=https&depth=%d", gatewayName, role.Peer, depth+1)
+			}
 			answer, err := get(r.Context(), client, url, r.Header.Get("traceparent"))
 			if err != nil {
 				answer = reply{status: http.StatusBadGateway, Detail: err.Error()}
 			}
-			calls = append(loop{{name, peer, answer.status, answer.Detail}}, answer.Calls...)
+			calls = append(loop{{role.Name, role.Peer, answer.status, answer.Detail}}, answer.Calls...)
 		}
 		_ = json.NewEncoder(w).Encode(reply{Calls: calls})
 	})
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	return server.Serve(listener)
+}
+
+// gatewayClient sends all its calls on one HTTP/2 connection.
+func gatewayClient(role Role) (*http.Client, error) {
+	certs, err := os.ReadFile(role.Roots)
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(certs)
+	return &http.Client{Transport: &http.Transport{
+		ForceAttemptHTTP2: true,
+		TLSClientConfig:   &tls.Config{RootCAs: roots},
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, network, role.GatewayAddr)
+		},
+	}}, nil
 }
 
 // reply is a function's answer, with the calls that the request set off, or the

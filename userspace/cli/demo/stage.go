@@ -20,20 +20,23 @@ import (
 // patience bounds each step, generously enough for an emulated machine.
 const patience = 3 * time.Minute
 
-// stage is the demo's small world: a node for the agent, and two containers
-// with a cable between them.
+// stage is the demo's small world: a node for the agent, two containers
+// with a cable between them, and a gateway.
 type stage struct {
 	box       *sandbox.Sandbox
 	hosts     []*sandbox.Host
 	functions [2]function
+	gateway   *http.Server
 	processes sync.WaitGroup
 }
 
 type function struct {
 	name string
 	addr netip.AddrPort
-	host *sandbox.Host
-	pid  int
+	// gateway is where the function reaches the gateway.
+	gateway netip.AddrPort
+	host    *sandbox.Host
+	pid     int
 }
 
 func (f function) cgroup() string { return "/functions/" + f.name }
@@ -54,6 +57,9 @@ func newStage() (*stage, error) {
 }
 
 func (s *stage) close() error {
+	if s.gateway != nil {
+		_ = s.gateway.Close() // its host is about to go in any case
+	}
 	if err := s.box.Close(); err != nil {
 		return err
 	}
@@ -106,6 +112,9 @@ func (s *stage) startFunctions() (err error) {
 	if err := sandbox.Connect(a.end(), b.end()); err != nil {
 		return err
 	}
+	if err := s.startGateway(); err != nil {
+		return fmt.Errorf("start the gateway: %w", err)
+	}
 	return errors.Join(s.startFunction(a, b), s.startFunction(b, a))
 }
 
@@ -114,7 +123,7 @@ func (s *stage) startFunctions() (err error) {
 func (s *stage) startFunction(f, peer *function) error {
 	var listener *net.TCPListener
 	if err := f.host.Do(func() (err error) {
-		listener, err = net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(f.addr))
+		listener, err = net.ListenTCP("tcp4", &net.TCPAddr{Port: int(f.addr.Port())})
 		return err
 	}); err != nil {
 		return err
@@ -126,7 +135,7 @@ func (s *stage) startFunction(f, peer *function) error {
 	}
 	defer file.Close()
 	cmd := &exec.Cmd{
-		Args:       []string{"demo", "function", f.name, peer.name, peer.addr.String()},
+		Args:       []string{"demo", "function", f.name, peer.name, peer.addr.String(), f.gateway.String(), s.rootsPath()},
 		ExtraFiles: []*os.File{file},
 	}
 	if _, err := s.start(cmd, f.host, f.cgroup()); err != nil {
@@ -204,13 +213,14 @@ func (s *stage) agentLog() string {
 }
 
 // visit sends the first function one request on a new trace, as a user would.
-func (s *stage) visit(ctx context.Context) (loop, error) {
+// The functions then call each other by scheme.
+func (s *stage) visit(ctx context.Context, scheme string) (loop, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	var id [24]byte
 	_, _ = rand.Read(id[:]) // never fails
 	first := s.functions[0]
-	answer, err := get(ctx, clientOn(first.host), "http://"+first.addr.String(), fmt.Sprintf("00-%x-%x-01", id[:16], id[16:]))
+	answer, err := get(ctx, clientOn(first.host), "http://"+first.addr.String()+"/?scheme="+scheme, fmt.Sprintf("00-%x-%x-01", id[:16], id[16:]))
 	if err != nil {
 		return nil, fmt.Errorf("call %s: %w", first.name, err)
 	}
