@@ -63,6 +63,9 @@ func Total(n int64) Option { return func(c *limiter.Charge) { c.Limits.Total, c.
 // Lifetime sets that limit.
 func Lifetime(n int64) Option { return func(c *limiter.Charge) { c.Limits.Lifetime = n } }
 
+// Except leaves a budget out.
+func Except(b limiter.Budget) Option { return func(c *limiter.Charge) { c.Except = b } }
+
 // TTL sets the length of the window.
 func TTL(d time.Duration) Option { return func(c *limiter.Charge) { c.Counter.TTL = d } }
 
@@ -103,6 +106,14 @@ var Cases = map[string]func(*testing.T, limiter.Limiter){
 		admits(t, l, 2, 2, With(a, NewTrace))
 		admits(t, l, 1, 9, With(a, NewTrace))
 		refuses(t, l, limiter.Total, a)
+	},
+	"ABudgetThatIsLeftOutIsNeitherMetNorSpent": func(t *testing.T, l limiter.Limiter) {
+		a := Charge(Local(9), Global(1), Total(4))
+		admits(t, l, 9, 20, With(a, NewTrace, Except(limiter.Total)))
+		admits(t, l, 2, 2, With(a, Except(limiter.Global)))
+		admits(t, l, 1, 9, a)
+		admits(t, l, 1, 9, With(a, Except(limiter.Global)))
+		admits(t, l, 9, 20, With(a, NewTrace, Except(limiter.Total)))
 	},
 	"ZeroAdmitsNone": func(t *testing.T, l limiter.Limiter) {
 		refuses(t, l, limiter.Local, Charge(NewTrace, Local(0)))
