@@ -126,6 +126,12 @@ func (g *Gate) read() (err error) {
 	return err
 }
 
+// catchUp is read for all but the ring's reader, which meets the same errors.
+func (g *Gate) catchUp() {
+	_ = g.read()
+	g.records.Rouse()
+}
+
 // Yield stops reading the ring, and returns once another agent may. Each request
 // that was charged has been sent on by then. TCP repeats the others that were held.
 func (g *Gate) Yield() {
@@ -161,6 +167,9 @@ func (g *Gate) Close() {
 	_ = g.records.Close()
 	g.namespaces.Close()
 }
+
+// Sockets returns those that send into a namespace, or nil if it is not prepared.
+func (g *Gate) Sockets(netns uint64) *inject.Sockets { return g.namespaces.Sockets(netns) }
 
 // Own says whether this agent is the one that repairs and restores namespaces.
 func (g *Gate) Own(own bool) { g.namespaces.Own(own) }

@@ -34,6 +34,8 @@ func (l *ledger) window(budget Budget) *window {
 	switch {
 	case l.late[budget]:
 		return &l.spare[budget]
+	case budget == l.charge.Except:
+		return nil
 	case budget == Total:
 		return &l.account.Total
 	case budget == Local && l.trace != nil:

@@ -36,13 +36,19 @@ type step struct {
 	// merged says that the step stands for all URLs that begin with target.
 	merged         bool
 	requests, over int64
+	// echoes and unprompted count its calls by their [Prompt].
+	echoes, unprompted int64
+	// turn and leaf are those of its latest call.
+	turn int64
+	leaf uint32
+	answer
 	// follower is the other function that most often called next, by a running
 	// majority vote in which it leads by votes.
 	follower string
 	votes    int
 }
 
-func (r *record) add(source *Source, target []byte, over bool) {
+func (r *record) add(source *Source, target []byte, call facts) {
 	r.requests++
 	if source.Function != r.caller {
 		for i := range r.steps {
@@ -57,9 +63,20 @@ func (r *record) add(source *Source, target []byte, over bool) {
 		return
 	}
 	r.listed++
-	r.steps[i].requests++
-	if over {
-		r.steps[i].over++
+	s := &r.steps[i]
+	s.requests++
+	s.turn, s.leaf = r.listed, Leaf(target)
+	if call.over {
+		s.over++
+	}
+	if call.callee != "" {
+		s.answer = call.answer
+	}
+	if call.prompt == SamePath {
+		s.echoes++
+	}
+	if call.prompt == Unprompted {
+		s.unprompted++
 	}
 	r.waiting |= 1 << i
 }

@@ -7,8 +7,9 @@
 // budget, its calls are picked out of the ring and it is followed from then on.
 // Calls that the ring had already lost are reported as a number.
 //
-// The agent sees who made each call and to what URL, but not who answered. A
-// [Report] says whether that was established or had to be inferred.
+// The agent sees who made each call and to what URL. It knows who answered only
+// if it saw the call arrive, or finds a function listening there. A [Report]
+// says whether that was established or had to be inferred.
 //
 // Memory is fixed: a ring of ringSize calls, and maxTraces traces of maxSteps
 // distinct calls each. No query string is kept.
@@ -26,13 +27,15 @@ import (
 )
 
 const (
-	ringSize     = 4096
-	maxTraces    = 1024
-	maxSteps     = 32
-	maxTargetLen = 160
+	ringSize  = 4096
+	maxTraces = 1024
+	maxSteps  = 32
 	// followFrom requests, a trace is followed however large its budget.
 	followFrom = 64
 )
+
+// MaxURLLen is how much of a URL is kept.
+const MaxURLLen = 160
 
 // A Source is where calls come from. It must not change once it has been used.
 type Source struct {
@@ -44,6 +47,9 @@ type Call struct {
 	Trace  trace.ID
 	Source *Source
 	URL    []byte // normalised; not kept
+	// Callee is the function that the call has arrived at, if that is known.
+	Callee string
+	Prompt Prompt
 
 	// Requests is the trace's count so far, this call included, and Limit the
 	// budget that it is held against: negative if there is none.
@@ -58,6 +64,16 @@ type Call struct {
 	// Notable has the trace followed however few its requests.
 	Notable bool
 }
+
+// A Prompt is what a function had last received of a trace when it made a call.
+type Prompt uint8
+
+// The prompts.
+const (
+	OtherPath  Prompt = iota // a request for some other path
+	SamePath                 // a request whose path ends as the call's does
+	Unprompted               // nothing that could be read
+)
 
 // Listens reports whether a process of callee listens at authority, a host and a
 // port, as caller would reach it. Both are cgroups. It may take milliseconds.
@@ -78,9 +94,9 @@ type Recorder struct {
 
 type briefCall struct {
 	source *Source
-	over   bool
+	facts
 	length uint8
-	target [maxTargetLen]byte
+	target [MaxURLLen]byte
 }
 
 // A share is the records of one function that were, or were not, stopped. The
@@ -105,7 +121,7 @@ func (r *Recorder) Record(c *Call) {
 	rec := r.traces[c.Trace]
 	if rec == nil && !c.worthFollowing() {
 		call := &r.calls[r.next]
-		r.ids[r.next], call.source, call.over = c.Trace, c.Source, c.Spent != ""
+		r.ids[r.next], call.source, call.facts = c.Trace, c.Source, c.facts()
 		call.length = uint8(copy(call.target[:], target))
 		r.next = (r.next + 1) % ringSize
 		return
@@ -113,7 +129,7 @@ func (r *Recorder) Record(c *Call) {
 	if rec == nil {
 		rec = r.follow(c)
 	}
-	rec.add(c.Source, target, c.Spent != "")
+	rec.add(c.Source, target, c.facts())
 	rec.update(c, target, time.Now())
 
 	if rec.share.stopped || rec.stop == nil {
@@ -124,13 +140,22 @@ func (r *Recorder) Record(c *Call) {
 	r.enqueue(rec, share{c.Source.Function, true})
 }
 
+// facts are what a step keeps of a call, beside its source and URL.
+type facts struct {
+	answer
+	over   bool
+	prompt Prompt
+}
+
+func (c *Call) facts() facts { return facts{answer{callee: c.Callee}, c.Spent != "", c.Prompt} }
+
 func (c *Call) worthFollowing() bool {
 	return c.Notable || c.Requests >= followFrom || c.Requests > 1 && c.Limit >= 0 && 2*c.Requests >= c.Limit
 }
 
 // targetOf cuts a URL before its query or parameters, which may hold secrets.
 func targetOf(url []byte) []byte {
-	url = url[:min(len(url), maxTargetLen)]
+	url = url[:min(len(url), MaxURLLen)]
 	url, _, _ = bytes.Cut(url, []byte("?"))
 	url, _, _ = bytes.Cut(url, []byte(";"))
 	return url
@@ -145,7 +170,7 @@ func (r *Recorder) follow(c *Call) *record {
 		for n := range ringSize {
 			if i := (r.next + n) % ringSize; r.ids[i] == c.Trace {
 				call := &r.calls[i]
-				rec.add(call.source, call.target[:call.length], call.over)
+				rec.add(call.source, call.target[:call.length], call.facts)
 			}
 		}
 	}

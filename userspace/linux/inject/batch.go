@@ -12,6 +12,8 @@ import (
 
 const (
 	loopbackIndex = 1
+	// maxPayload leaves room for any headers in an IP packet.
+	maxPayload = 0xffff - 120
 	// keptBuffer is the most that a batch keeps for the next one.
 	keptBuffer = 1 << 20
 )
@@ -59,6 +61,21 @@ func (b *Batch) Full() bool { return len(b.messages) >= 64 || len(b.buffer) >= k
 
 // Transmit adds a segment that was held at the interface of its way.
 func (b *Batch) Transmit(sockets *Sockets, s *packet.Segment) {
+	// A packet socket can have a packet cut up, and a raw one cannot.
+	size := int(s.Way.SegmentSize)
+	if size > 0 && s.Way.Interface != loopbackIndex {
+		size *= max(1, maxPayload/size)
+	}
+	if size == 0 || len(s.Payload()) <= size {
+		b.transmitWhole(sockets, s)
+		return
+	}
+	for part := range s.Split(size) {
+		b.transmitWhole(sockets, &part)
+	}
+}
+
+func (b *Batch) transmitWhole(sockets *Sockets, s *packet.Segment) {
 	if s.Way.Interface == loopbackIndex {
 		b.Route(sockets, s)
 		return
@@ -103,7 +120,13 @@ func appendOffloads(dst []byte, s *packet.Segment) []byte {
 
 // Route adds a segment that is to be routed to its destination, by the interface
 // of its way unless that is lo or 0.
-func (b *Batch) Route(sockets *Sockets, s *packet.Segment) {
+func (b *Batch) Route(sockets *Sockets, s *packet.Segment) { b.route(sockets, s, sockets.mark) }
+
+// Originate is Route for a segment that connection tracking has not seen yet, and
+// that NAT has to translate.
+func (b *Batch) Originate(sockets *Sockets, s *packet.Segment) { b.route(sockets, s, 0) }
+
+func (b *Batch) route(sockets *Sockets, s *packet.Segment, mark uint32) {
 	_, dst := s.Ends()
 	via := &sockets.ipv6
 	if s.IsIPv4() {
@@ -112,7 +135,7 @@ func (b *Batch) Route(sockets *Sockets, s *packet.Segment) {
 	if via.file == nil {
 		return
 	}
-	m := b.add(via, s, s.Way.Mark|sockets.mark)
+	m := b.add(via, s, s.Way.Mark|mark)
 	b.buffer = s.AppendPacket(b.buffer)
 	m.to = len(b.buffer)
 
@@ -148,8 +171,7 @@ func (b *Batch) add(via *socket, s *packet.Segment, mark uint32) *message {
 	return &b.messages[len(b.messages)-1]
 }
 
-// Flush sends the packets in order, and empties the batch. No two batches may be
-// flushed to the same sockets at once.
+// Flush sends the packets in order, and empties the batch.
 func (b *Batch) Flush() {
 	if b.sendFunc == nil {
 		b.sendFunc = b.send
@@ -160,7 +182,9 @@ func (b *Batch) Flush() {
 			n++
 		}
 		b.run = rest[:n]
+		first.socket.sending.Lock()
 		_ = first.socket.raw.Control(b.sendFunc) // fails only if the namespace has been let go
+		first.socket.sending.Unlock()
 	}
 	b.messages, b.buffer, b.run = b.messages[:0], b.buffer[:0], nil
 	if cap(b.buffer) > keptBuffer {
