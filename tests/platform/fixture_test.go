@@ -48,3 +48,12 @@ func wantEndAtLocal(t *testing.T, loop Outcome, calls int) {
 	rig.Equal(t, "calls that passed", loop.Passed(), calls)
 	wantRefusals(t, loop, "local")
 }
+
+// wantEndAtLocalWithin is wantEndAtLocal for a count that depends on the order of events.
+func wantEndAtLocalWithin(t *testing.T, loop Outcome, least, most int) {
+	t.Helper()
+	if loop.Passed() < least || loop.Passed() > most {
+		t.Errorf("want %d to %d calls to pass: %v", least, most, loop)
+	}
+	wantRefusals(t, loop, "local")
+}

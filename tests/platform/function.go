@@ -37,6 +37,9 @@ type Function struct {
 	// Sidecar puts an nginx of the function's own between it and the gateway. The two
 	// share a network namespace, in the cgroups /fn/NAME/sidecar and /fn/NAME/app.
 	Sidecar bool
+	// Namespace makes it a pod of that Kubernetes namespace, in the cgroup that a
+	// kubelet would give it. Such a function has no sidecar.
+	Namespace string
 }
 
 // Cgroup returns the path of a function's cgroup. Under a policy with no key,
@@ -53,7 +56,10 @@ type instance struct {
 func (p *Platform) place(f Function) *instance {
 	p.t.Helper()
 	cgroup := Cgroup(f.Name)
-	if f.Sidecar {
+	switch {
+	case f.Namespace != "":
+		cgroup = podCgroup(len(p.instances))
+	case f.Sidecar:
 		cgroup += "/app"
 	}
 	return &instance{Function: f, container: p.Nodes[f.Node].Container(cgroup)}

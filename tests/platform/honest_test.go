@@ -55,20 +55,17 @@ func TestAnOutsideTraceIsFreeAtAFunctionThatCalledBefore(t *testing.T) {
 
 func TestATenantCannotSpendAnothersTrace(t *testing.T) {
 	t.Parallel()
-	tenant := func(name string) string {
-		return fmt.Sprintf("cgroup: %s\nrules: [{matches: '.*', ttl: 3600, counter: %s, budget: {%s}}]\n", Cgroup(name+"-*"), name, budgets)
-	}
 	p := Start(t, Config{
-		Policy: tenant("careless"), MorePolicies: map[string]string{"careful.yaml": tenant("careful")},
+		Policy: fmt.Sprintf("pods: {namespace: '*'}\nrules: [{matches: '.*', ttl: 3600, budget: {%s}}]", budgets),
 		Functions: []Function{
-			{Name: "careless-a", Runtime: Deno, Traced: true},
-			{Name: "careful-a", Runtime: Deno, Traced: true},
+			{Name: "careless", Namespace: "blue", Runtime: Deno, Traced: true},
+			{Name: "careful", Namespace: "green", Runtime: Deno, Traced: true},
 		},
 	})
 	trace := rig.NewTrace()
 
-	wantEndAtLocal(t, p.Run(Loop{Through: []string{"careless-a"}, Shape: Waiting, Over: HTTPS, Trace: trace}), local)
+	wantEndAtLocal(t, p.Run(Loop{Through: []string{"careless"}, Shape: Waiting, Over: HTTPS, Trace: trace}), local)
 
-	rig.Equal(t, "requests to the other tenant", p.User().Served(2*local, "careful-a", trace), 2*local)
-	wantEndAtLocal(t, p.Run(Loop{Through: []string{"careful-a"}, Shape: Waiting, Over: HTTPS, Trace: trace}), local)
+	rig.Equal(t, "requests to the other tenant", p.User().Served(2*local, "careful", trace), 2*local)
+	wantEndAtLocal(t, p.Run(Loop{Through: []string{"careful"}, Shape: Waiting, Over: HTTPS, Trace: trace}), local)
 }

@@ -49,7 +49,7 @@ func TestALoopOverHTTPSFollowsThePolicy(t *testing.T) {
 	wantRefusals(t, short, "lifetime")
 }
 
-func TestALoopOverTwoNodesEndsWithinTheBudgetPlusTwo(t *testing.T) {
+func TestALoopOverTwoNodesSpendsOneBudget(t *testing.T) {
 	t.Parallel()
 	// All the loops' connections are charged to one window of global.
 	policy := rig.Policy("", Cgroup("*"), fmt.Sprintf("local: %d, global: 500", local))
@@ -61,16 +61,24 @@ func TestALoopOverTwoNodesEndsWithinTheBudgetPlusTwo(t *testing.T) {
 		agent.AwaitMetric(1, "egress_guard_store_up")
 	}
 
-	for _, shape := range []Shape{Waiting, Background, Doubling} {
-		for starter, trace := range map[string]rig.Trace{"the user": rig.NewTrace(), "the function": rig.Untraced} {
-			t.Run(fmt.Sprintf("%s, and %s starts the trace", shape, starter), func(t *testing.T) {
-				loop := p.For(t).Run(Loop{Through: ab, Shape: shape, Over: HTTPS, Trace: trace})
-				wantRefusals(t, loop, "local")
-				if passed := loop.Passed(); passed < local || passed > local+len(p.Nodes) {
-					t.Errorf("want %d to %d calls to pass: %v", local, local+len(p.Nodes), loop)
-				}
-			})
-		}
+	// Calls are free on a node until a function there has sent the trace on.
+	for _, c := range []struct {
+		name        string
+		shape       Shape
+		trace       rig.Trace
+		least, most int
+	}{
+		{"the user's trace", Waiting, rig.NewTrace(), local + 1, local + 1},
+		{"the user's trace", Background, rig.NewTrace(), local + 1, local + 1},
+		{"the user's trace", Doubling, rig.NewTrace(), local + 1, local + 2},
+		{"its own trace", Waiting, rig.Untraced, local + 2, local + 2},
+		{"its own trace", Background, rig.Untraced, local + 2, local + 2},
+		{"its own trace", Doubling, rig.Untraced, local + 2, local + 2 + 4},
+	} {
+		t.Run(fmt.Sprintf("%s, with %s", c.shape, c.name), func(t *testing.T) {
+			loop := p.For(t).Run(Loop{Through: ab, Shape: c.shape, Over: HTTPS, Trace: c.trace})
+			wantEndAtLocalWithin(t, loop, c.least, c.most)
+		})
 	}
 }
 

@@ -92,10 +92,7 @@ func Start(t testing.TB, config Config) *Platform {
 		for file, text := range config.MorePolicies {
 			node.Policy(file, text)
 		}
-		if config.GatewayOnNode {
-			node.MakeCgroup(gatewayCgroup)
-		}
-		p.Agents = append(p.Agents, node.Start(flags...))
+		p.Agents = append(p.Agents, node.Start(append(p.servePods(node), flags...)...))
 	}
 
 	p.startGateway(config.GatewayOnNode)

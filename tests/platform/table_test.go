@@ -66,25 +66,36 @@ func cellPolicy(ttl int, over Transport) string {
 
 // checks holds a loop to what its cell says.
 var checks = map[string]func(*testing.T, *Platform, Loop){
-	"`local`":                  func(t *testing.T, p *Platform, loop Loop) { endsAtLocal(t, p, loop, 0) },
-	"`local`, on arrival":      func(t *testing.T, p *Platform, loop Loop) { endsAtLocal(t, p, loop, 1) },
+	"`local`":                  endsAtLocal,
+	"`local`, on arrival":      endsAtLocalOnArrival,
 	"`global`":                 endsAtGlobal,
 	"`global`, by connections": runsOutOfConnections,
 	"nothing":                  goesOn,
 }
 
-// endsAtLocal runs the loop with the user's trace, and then with a trace that the
-// first function starts, which is allowed free more calls.
-func endsAtLocal(t *testing.T, p *Platform, loop Loop, free int) {
+func endsAtLocal(t *testing.T, p *Platform, loop Loop) {
+	usersTraceEndsAtLocal(t, p, loop)
+	wantEndAtLocal(t, p.Run(loop), local)
+}
+
+// endsAtLocalOnArrival allows for the calls of a first function that starts the
+// trace. The second of two is free only if it arrives before the callee has sent.
+func endsAtLocalOnArrival(t *testing.T, p *Platform, loop Loop) {
+	usersTraceEndsAtLocal(t, p, loop)
+	most := local + 1
+	if loop.Shape == Doubling {
+		most = local + 2
+	}
+	wantEndAtLocalWithin(t, p.Run(loop), local+1, most)
+}
+
+func usersTraceEndsAtLocal(t *testing.T, p *Platform, loop Loop) {
 	loop.Trace = rig.NewTrace()
-	joined := p.Run(loop)
-	wantEndAtLocal(t, joined, local)
-	for _, call := range joined.Failed() {
+	outcome := p.Run(loop)
+	wantEndAtLocal(t, outcome, local)
+	for _, call := range outcome.Failed() {
 		rig.Equal(t, "the trace in the refusal", call.Refusal().TraceID, loop.Trace)
 	}
-
-	loop.Trace = rig.Untraced
-	wantEndAtLocal(t, p.Run(loop), local+free)
 }
 
 func endsAtGlobal(t *testing.T, p *Platform, loop Loop) {
