@@ -43,6 +43,8 @@ type Function struct {
 	Reason  string `json:"reason,omitempty"`
 	// TracesFallback says why "traces: received" acts as "any" for now.
 	TracesFallback string `json:"tracesFallback,omitempty"`
+	// EndsTLS says that requests have lately reached it over TLS, which cannot be read.
+	EndsTLS bool `json:"endsTLS,omitempty"`
 
 	// Selects has the policy's paths and globs, and Cgroups what they matched.
 	Selects    []string    `json:"selects,omitempty"`

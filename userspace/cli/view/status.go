@@ -136,6 +136,9 @@ func functionNotes(f admin.Function) []string {
 	if f.TracesFallback != "" {
 		all = append(all, "traces: received acts as any: "+f.TracesFallback)
 	}
+	if f.EndsTLS {
+		all = append(all, "it ends TLS itself, so the calls that arrive over TLS cannot be read or charged there")
+	}
 	for _, c := range []struct {
 		n          uint64
 		noun, rest string

@@ -53,12 +53,12 @@ func TestStatusSaysWhatNeedsAttention(t *testing.T) {
 		Functions: []admin.Function{
 			function("a", 7, 3),
 			{Name: "b", Waiting: true, Selects: []string{"/fn/b"}},
-			{Name: "c", Reason: "it runs under gVisor", UnguardedConnections: 2},
+			{Name: "c", Reason: "it runs under gVisor", UnguardedConnections: 2, EndsTLS: true},
 		},
 	}
 	wantText(t, render(t, func(w io.Writer) error { return Status(w, s, noon.Add(time.Minute)) }),
 		"NOT READY", "a enforcing 7 3", "a local 20 23 3", "a total unlimited 90", "b waiting", "c UNGUARDED",
-		"b.yaml:3: bad", "away for 1m0s", "the cgroup /fn/b", "c: it runs under gVisor", "2 open connections unguarded")
+		"b.yaml:3: bad", "away for 1m0s", "the cgroup /fn/b", "c: it runs under gVisor", "2 open connections unguarded", "c: it ends TLS itself")
 }
 
 func TestTraceSaysWhenItResets(t *testing.T) {
