@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -28,13 +29,20 @@ type Role struct {
 	Roots string
 }
 
-// Function is the body of one of the demo's two processes. It serves on the
-// listener that it inherits as descriptor 3, and answers each request by calling
-// its peer. It knows nothing of the guard: it only passes traceparent on.
+// Function is the body of one of the demo's two processes. It listens on port 80,
+// says so on descriptor 3, and answers each request by calling its peer.
+// It knows nothing of the guard: it only passes traceparent on.
 func Function(ctx context.Context, role Role) error {
-	listener, err := net.FileListener(os.NewFile(3, "listener"))
+	signal := os.NewFile(3, "signal")
+	if info, err := signal.Stat(); err != nil || info.Mode()&os.ModeNamedPipe == 0 {
+		return errors.New("only 'egress-guard demo' starts this command")
+	}
+	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{Port: 80})
 	if err != nil {
-		return fmt.Errorf("only 'egress-guard demo' starts this command: %w", err)
+		return err
+	}
+	if _, err := signal.WriteString("\n"); err != nil {
+		return err
 	}
 	plain := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	secure, err := gatewayClient(role)

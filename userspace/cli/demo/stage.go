@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -118,27 +117,23 @@ func (s *stage) startFunctions() (err error) {
 	return errors.Join(s.startFunction(a, b), s.startFunction(b, a))
 }
 
-// startFunction opens the listener for the function, so that there is no
-// start-up to wait for.
+// startFunction returns once the function listens. The function must open the
+// listener itself: what arrives at a socket of another cgroup is not read.
 func (s *stage) startFunction(f, peer *function) error {
-	var listener *net.TCPListener
-	if err := f.host.Do(func() (err error) {
-		listener, err = net.ListenTCP("tcp4", &net.TCPAddr{Port: int(f.addr.Port())})
-		return err
-	}); err != nil {
-		return err
-	}
-	defer listener.Close()
-	file, err := listener.File()
+	listening, signal, err := os.Pipe()
 	if err != nil {
 		return err
 	}
-	defer file.Close()
+	defer listening.Close()
 	cmd := &exec.Cmd{
 		Args:       []string{"demo", "function", f.name, peer.name, peer.addr.String(), f.gateway.String(), s.rootsPath()},
-		ExtraFiles: []*os.File{file},
+		ExtraFiles: []*os.File{signal},
 	}
-	if _, err := s.start(cmd, f.host, f.cgroup()); err != nil {
+	_, err = s.start(cmd, f.host, f.cgroup())
+	if err = errors.Join(err, signal.Close()); err == nil {
+		_, err = listening.Read(make([]byte, 1))
+	}
+	if err != nil {
 		return fmt.Errorf("start %s: %w", f.name, err)
 	}
 	f.pid = cmd.Process.Pid
