@@ -122,7 +122,7 @@ bench-limiter: ## Measure the table of traces, and the shared store
 	$(GO_TEST_AS_ROOT) -tags outside ./tests/outside -run '^$$' -bench '^BenchmarkStore$$' -benchtime 100000x
 
 .PHONY: bench-inbound
-bench-inbound: build ## Measure what traces: received adds to an inbound request
+bench-inbound: build ## Measure what reading and holding add to an arrival
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestInboundCost$$' -args $(BENCHFLAGS)
 

@@ -50,10 +50,12 @@ func newGatewayWorld(t *testing.T, more ...string) *gatewayWorld {
 }
 
 // sentOn returns a trace that the function has received, and may have sent on unread.
-func (w *gatewayWorld) sentOn() rig.Trace {
+func (w *gatewayWorld) sentOn() rig.Trace { return w.sentOnFrom(w.gateway, w.front.URL) }
+
+func (w *gatewayWorld) sentOnFrom(gateway *rig.Function, url string) rig.Trace {
 	w.Helper()
 	id := rig.NewTrace()
-	rig.Equal(w, "the first arrival", w.gateway.Get(w.front.URL, id).Status, http.StatusOK)
+	rig.Equal(w, "the first arrival", gateway.Get(url, id).Status, http.StatusOK)
 	_, err := rig.Fetch(w.pool, w.https, id)
 	rig.Check(w, err)
 	return id
@@ -79,8 +81,7 @@ func TestArrivalsAreChargedAndRefused(t *testing.T) {
 		"IPv4": {w.gateway, w.front.URL}, "IPv6": {w.gateway, w.front.URL6}, "DNAT": {w.gateway, "http://" + w.a.Host.Addr(8080)},
 		"lo": {neighbour, "http://[::1]:80"},
 	} {
-		id := w.sentOn()
-		rig.Equal(t, way+": the hop from a sidecar", neighbour.Get("http://127.0.0.1:80", id).Status, http.StatusOK)
+		id := w.sentOnFrom(c.from, c.url)
 		before := w.front.Requests()
 		rig.Equal(t, way+": admitted", c.from.Admitted(10, c.url, id), arrivalBudget)
 		rig.Equal(t, way+": served", w.front.Requests()-before, arrivalBudget)
@@ -116,7 +117,9 @@ func TestArrivalsOfEveryShapeAreRefused(t *testing.T) {
 		}
 	}
 	body := strings.Repeat("x", 8<<20)
-	upload := func(id rig.Trace) string { return tracedHead(id, fmt.Sprintf("Content-Length: %d\r\n", len(body))) + body }
+	upload := func(id rig.Trace) string {
+		return tracedHead(id, fmt.Sprintf("Content-Length: %d\r\n", len(body))) + body
+	}
 	for _, c := range []struct {
 		shape string
 		parts []string
@@ -132,8 +135,10 @@ func TestArrivalsOfEveryShapeAreRefused(t *testing.T) {
 		rig.Equal(t, c.shape, fmt.Sprint(statuses(w.gateway.Dial(w.front.Addr), c.parts...)), c.want)
 		rig.Equal(t, c.shape+": served", w.front.Requests()-before, strings.Count(c.want, "200"))
 	}
+}
 
-	t.Log("HTTP/2")
+func TestAnHTTP2ArrivalIsRefused(t *testing.T) {
+	w := newGatewayWorld(t)
 	var cleartext http.Protocols
 	cleartext.SetUnencryptedHTTP2(true)
 	var served, dialled atomic.Int64
@@ -147,7 +152,7 @@ func TestArrivalsOfEveryShapeAreRefused(t *testing.T) {
 	}}}
 	post := func(id rig.Trace) bool {
 		// A body that cannot be read again keeps the client from retrying.
-		request, err := http.NewRequestWithContext(rig.Context(t), http.MethodPost, "http://"+w.a.Host.Addr(81), io.LimitReader(strings.NewReader(body), 10))
+		request, err := http.NewRequestWithContext(rig.Context(t), http.MethodPost, "http://"+w.a.Host.Addr(81), io.LimitReader(strings.NewReader("{}"), 2))
 		rig.Check(t, err)
 		request.Header.Set("Traceparent", id.Parent())
 		response, err := client.Do(request)

@@ -212,7 +212,7 @@ func TestReceivedFunctionsComeAndGo(t *testing.T) {
 		front := f.Serve(80, callWithTrace(client, api.URL, keepTrace))
 		rig.Equal(t, "a received id", visitor.Get(front.URL, rig.NewTrace()).Status, http.StatusOK)
 		rig.Equal(t, "fallbacks", agent.Metric(fallbackMetric), 0)
-		rig.Equal(t, "the function has maps", openMaps() > before, true)
+		rig.Equal(t, "maps", openMaps(), before)
 		client.CloseIdleConnections()
 		f.Remove()
 	}
@@ -234,7 +234,7 @@ func TestReceivedFollowsAReload(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 5, global: 0"))
 	rig.Await(t, "a made-up id without the option", func() int { return a.Admitted(1, api.URL, rig.NewTrace()) }, 1)
 	rig.Equal(t, "ids without the option", agent.Metric("egress_guard_inbound_traces"), 0)
-	rig.Equal(t, "programs without the option", ingressPrograms(t, a), 0)
+	rig.Equal(t, "programs without the option", ingressPrograms(t, a), 1)
 
 	// The function has been serving unobserved, so its ids cannot be judged yet.
 	node.Policy("a.yaml", receivedPolicy("local: 5, global: 0"))

@@ -90,3 +90,20 @@ func stillLoaded[ID any, Object io.Closer](t *testing.T, ids []ID, open func(ID)
 	}
 	return fmt.Sprint(names)
 }
+
+func TestATakeoverFromTheLastReleaseKeepsReceivedIDs(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", receivedPolicy("local: 5, global: 0"))
+	a := node.Container("/fn/a")
+	released := node.LaunchReleased()
+	released.AwaitReady()
+	id := rig.NewTrace()
+	node.Function("/visitor").Get(a.Serve(80, nil).URL, id)
+
+	agent := released.Upgrade()
+	rig.Equal(t, "calls of the received trace", a.Admitted(10, api.URL, id), 5)
+	rig.Equal(t, "calls with a made-up id", a.Admitted(1, api.URL, rig.NewTrace()), 0)
+	rig.Equal(t, "fallbacks", agent.Metric(fallbackMetric), 0)
+}

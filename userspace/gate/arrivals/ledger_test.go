@@ -36,7 +36,7 @@ func head(n int, fields ...string) string {
 	return "POST / HTTP/1.1\r\nHost: a\r\n" + strings.Join(fields, "\r\n") + "\r\n\r\n"
 }
 
-func testLedger() *ledger { return newLedger(func(loader.InboundFlow, uint32, uint32) {}) }
+func testLedger() *ledger { return newWorld().ledger }
 
 // A peer sends in order to the ledgers that are looking at the moment.
 type peer struct {
@@ -71,7 +71,7 @@ func (p *peer) lose(n uint32) *peer {
 func (p *peer) emit(segment loader.InboundSegment) *peer {
 	segment.Flow, segment.Seq, segment.Expected = p.flow, p.seq, p.seq
 	for _, l := range p.ledgers {
-		l.observe(segment, epoch)
+		l.observe(&segment, epoch)
 	}
 	p.seq += segment.Length
 	return p
@@ -87,7 +87,7 @@ func check(t *testing.T, l *ledger, ids []int, reasons ...reason) {
 	if l.ids.len() != len(ids) {
 		t.Errorf("%d ids are known, want %d", l.ids.len(), len(ids))
 	}
-	if got := l.reasons(appCgroup, epoch); !slices.Equal(got, reasons) {
+	if got := l.doubts.about(appCgroup, epoch); !slices.Equal(got, reasons) {
 		t.Errorf("reasons = %v, want %v", got, reasons)
 	}
 }
@@ -136,8 +136,10 @@ func TestConnections(t *testing.T) {
 		},
 		"a TLS probe": {func(p *peer) { p.open().send(clientHello[:7]).send(clientHello[7:]) }, nil, nil},
 		"TLS":         {func(p *peer) { p.open().send(clientHello).send(head(1)) }, nil, []reason{reasonTLS}},
-		"HTTP/2":      {func(p *peer) { p.open().send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n") }, nil, []reason{reasonHTTP2}},
-		"Redis":       {func(p *peer) { p.open().send("*1\r\n$4\r\nPING\r\n") }, nil, []reason{reasonNotHTTP}},
+		"HTTP/2": {func(p *peer) {
+			p.open().send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").emit(loader.InboundSegment{Closes: true})
+		}, nil, nil},
+		"Redis": {func(p *peer) { p.open().send("*1\r\n$4\r\nPING\r\n") }, nil, []reason{reasonNotHTTP}},
 		"an upgrade that is declined": {
 			func(p *peer) { p.open().send(head(1, "Upgrade: h2c")).send(head(2)) }, []int{1, 2}, nil,
 		},
@@ -151,7 +153,7 @@ func TestConnections(t *testing.T) {
 			check(t, l, c.ids, c.reasons...)
 
 			later := epoch.Add(Retention + generationSpan)
-			if got := l.reasons(appCgroup, later); len(got) > 0 {
+			if got := l.doubts.about(appCgroup, later); len(got) > 0 {
 				t.Errorf("%v outlasts every id that it could hide", got)
 			}
 			l.expire(later)
@@ -163,13 +165,12 @@ func TestConnections(t *testing.T) {
 }
 
 func TestKernelIsToldOfLargeBodies(t *testing.T) {
-	var spans [][2]uint32
-	l := newLedger(func(_ loader.InboundFlow, from, length uint32) { spans = append(spans, [2]uint32{from, length}) })
-	p := newPeer(1, l).open().send(head(1, "Content-Length: 5") + "small").send(head(2, "Content-Length: 1000000"))
+	w := newWorld()
+	p := newPeer(1, w.ledger).open().send(head(1, "Content-Length: 5") + "small").send(head(2, "Content-Length: 1000000"))
 	body := p.seq
 	p.omit(500_000).omit(500_000)
-	if want := [][2]uint32{{body, 1_000_000}, {0, 0}}; !slices.Equal(spans, want) {
-		t.Errorf("spans = %v, want %v", spans, want)
+	if want := []loader.Order{{From: body, Length: 1_000_000}, {}}; !slices.Equal(w.orders, want) {
+		t.Errorf("orders = %v, want %v", w.orders, want)
 	}
 }
 
@@ -185,7 +186,7 @@ func TestOnlyACgroupBehindASidecarIsSparedItsDoubts(t *testing.T) {
 	sidecar.flow.Source = netip.MustParseAddrPort("127.0.0.6:3")
 	sidecar.open().send(head(2))
 	check(t, l, []int{1, 2})
-	if got := l.reasons(sidecarCgroup, epoch); !slices.Equal(got, []reason{reasonTLS}) {
+	if got := l.doubts.about(sidecarCgroup, epoch); !slices.Equal(got, []reason{reasonTLS}) {
 		t.Errorf("the sidecar's own reasons = %v", got)
 	}
 
@@ -250,20 +251,34 @@ func TestIDsLastForRetentionAfterTheirLastUse(t *testing.T) {
 	}
 }
 
-func TestIDsDroppedForRoomRaiseADoubt(t *testing.T) {
-	l := testLedger()
-	for n := range MaxIDs {
-		l.ids.add(idOf(n), epoch)
+func TestABusyFunctionKeepsItsIDsAcrossAnUpgrade(t *testing.T) {
+	const count = 1000 * int(Retention/time.Second)
+	old, successor := testLedger(), testLedger()
+	for n := range count {
+		old.ids.add(idOf(n), epoch)
 	}
-	if got := l.reasons(appCgroup, epoch); len(got) > 0 || !l.ids.renew(idOf(0), epoch) {
-		t.Fatalf("%d ids do not fit: %v", MaxIDs, got)
+	successor.restore(old.snapshot(epoch), true, epoch)
+	for n := 0; n < count; n += 1000 {
+		if !successor.ids.renew(idOf(n), epoch) || successor.ids.renew(idOf(count+n), epoch) {
+			t.Fatalf("id %d is not known, or id %d is", n, count+n)
+		}
 	}
-	l.ids.add(idOf(MaxIDs), epoch)
-	if l.ids.len() > MaxIDs {
-		t.Errorf("%d ids are kept", l.ids.len())
+	if reasons := successor.doubts.about(appCgroup, epoch); len(reasons) > 0 {
+		t.Errorf("reasons = %v", reasons)
 	}
-	if got := l.reasons(appCgroup, epoch.Add(Retention)); !slices.Equal(got, []reason{reasonTooManyIDs}) {
-		t.Errorf("reasons = %v", got)
+}
+
+func TestPastTheLimitTheIdlestIDsGo(t *testing.T) {
+	var set idSet
+	set.add(idOf(0), epoch)
+	set.add(idOf(1), epoch)
+	full := generation{fingerprints: make([]uint32, generationSize), expires: epoch.Add(Retention + generationSpan)}
+	for range MaxIDs / generationSize {
+		set.insert(full)
+		set.renew(idOf(1), epoch)
+	}
+	if set.len() > MaxIDs || set.renew(idOf(0), epoch) || !set.renew(idOf(1), epoch) {
+		t.Errorf("of %d ids, the idle one is kept or the busy one is not", set.len())
 	}
 }
 

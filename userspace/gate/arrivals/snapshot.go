@@ -44,13 +44,15 @@ type doubtSnapshot struct {
 	Until time.Time
 }
 
-// A flowSnapshot says where a connection stands, and holds none of its bytes.
+// A flowSnapshot says where a connection stands.
 type flowSnapshot struct {
 	Flow   loader.InboundFlow
 	Seq    uint32 // the end of the furthest segment
 	Ahead  int64  // from there to the first byte that has not been dealt with
 	Why    reason `json:",omitempty"`
 	Closed bool   `json:",omitempty"`
+	// Table is the header table of a connection that speaks HTTP/2.
+	Table []byte `json:",omitzero"`
 }
 
 // Snapshot returns what a successor needs in order to go on without a gap.
@@ -126,12 +128,17 @@ func (l *ledger) snapshot(now time.Time) ledgerSnapshot {
 	}
 	for key, f := range l.flows {
 		ahead, why := f.next-f.highest, f.reader.why
+		var table []byte
+		resumable := f.reader.betweenRequests()
+		if f.reader.frames != nil {
+			table, resumable = f.reader.frames.saveTable()
+		}
 		if !f.reader.following() {
 			ahead = max(ahead, 0) // what we could not read is in our doubts
-		} else if !f.reader.betweenRequests() || len(f.held) > 0 {
+		} else if !resumable || len(f.held) > 0 {
 			why = reasonOlder // going on would take the bytes that we hold
 		}
-		saved.Flows = append(saved.Flows, flowSnapshot{key, f.sequence(f.highest), ahead, why, f.closed})
+		saved.Flows = append(saved.Flows, flowSnapshot{key, f.sequence(f.highest), ahead, why, f.closed, table})
 	}
 	return saved
 }
@@ -182,6 +189,9 @@ func (l *ledger) restoreIDs(generations []generationSnapshot, now time.Time) {
 func (l *ledger) restoreFlows(flows []flowSnapshot, now time.Time) {
 	for _, saved := range flows {
 		theirs := stream{origin: saved.Seq, floor: -maxWindow, next: saved.Ahead, reader: reader{why: known(saved.Why)}}
+		if saved.Table != nil && theirs.reader.following() {
+			theirs.reader.frames = loadFrames(saved.Table)
+		}
 		if ours := l.flows[saved.Flow]; ours != nil {
 			unread := ours.sequence(ours.unread)
 			if ours.unread == 0 || !theirs.covers(unread) {

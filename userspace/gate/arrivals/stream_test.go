@@ -36,7 +36,7 @@ func play(l *ledger, text string, origin uint32, opened bool, cuts []cut) (reada
 			segment.Payload = []byte(text[c.from:c.to])
 		}
 		if !c.lost {
-			l.observe(segment, epoch)
+			l.observe(&segment, epoch)
 		}
 		clear(segment.Payload) // as the next record overwrites it
 		for i := c.from; i < c.to; i++ {
@@ -95,7 +95,7 @@ func TestEveryReadableHeadIsKnownHoweverItTravelled(t *testing.T) {
 				t.Fatalf("the function can read request %d, but its id is not known", n)
 			}
 		}
-		if reasons := l.reasons(appCgroup, epoch); len(reasons) > 0 {
+		if reasons := l.doubts.about(appCgroup, epoch); len(reasons) > 0 {
 			t.Fatalf("needless doubt: %v", reasons)
 		}
 		if readable == len(text) && (l.requests != uint64(len(ends)) || l.buffered != 0) {
@@ -114,7 +114,7 @@ func TestAnIDIsKnownOrInDoubtWhateverWasLeftOut(t *testing.T) {
 		l := testLedger()
 		play(l, text, drawOrigin(t), rapid.Bool().Draw(t, "opened"), cuts)
 		for n := range ends {
-			if !l.ids.renew(idOf(n), epoch) && len(l.reasons(appCgroup, epoch)) == 0 {
+			if !l.ids.renew(idOf(n), epoch) && len(l.doubts.about(appCgroup, epoch)) == 0 {
 				t.Fatalf("id %d would be called made up", n)
 			}
 		}
@@ -123,8 +123,8 @@ func TestAnIDIsKnownOrInDoubtWhateverWasLeftOut(t *testing.T) {
 
 type idList []trace.ID
 
-func (l *idList) request(id trace.ID) { *l = append(*l, id) }
-func (*idList) unreadable(reason)     {}
+func (l *idList) request(r request) { *l = append(*l, r.trace) }
+func (*idList) unreadable(reason)   {}
 
 // FuzzReassembly holds any bytes, cut and ordered in any way, against the same
 // bytes read in one piece. Each three bytes of the script make a segment.
@@ -132,6 +132,7 @@ func FuzzReassembly(f *testing.F) {
 	f.Add(head(1)+head(2), []byte{50, 200, 0, 0, 60, 0}, uint32(1<<32-9))
 	f.Add(head(1, "Transfer-Encoding: chunked")+"1\r\nx\r\n0\r\n\r\n"+head(2), []byte{90, 9, 1, 0, 99, 0}, uint32(0))
 	f.Add(head(1, "Content-Length: 3")+"abc"+clientHello+"x", []byte{0, 3, 2, 3, 3, 0}, uint32(1<<31))
+	f.Add(streams(1, 2), []byte{40, 90, 0, 0, 50, 0}, uint32(0))
 	f.Fuzz(func(t *testing.T, text string, script []byte, origin uint32) {
 		if text == "" {
 			return
@@ -147,7 +148,7 @@ func FuzzReassembly(f *testing.F) {
 		var want idList
 		new(reader).read([]byte(text), &want)
 		for _, id := range want {
-			if !id.IsZero() && !l.ids.renew(id, epoch) && len(l.reasons(appCgroup, epoch)) == 0 {
+			if !id.IsZero() && !l.ids.renew(id, epoch) && len(l.doubts.about(appCgroup, epoch)) == 0 {
 				t.Errorf("%s would be called made up", id)
 			}
 		}
