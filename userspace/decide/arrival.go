@@ -60,7 +60,7 @@ func (c *Caller) ArrivalMayWait(id trace.ID) bool {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return findCaller(s.byTrace[id], callee, nil, s.now()).rule != nil
+	return findCaller(s.byTrace.first(id), callee, nil, s.now()).rule != nil
 }
 
 // ExpectsUnreadCalls reports whether some arrival could be charged now.
@@ -87,7 +87,7 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 func (s *sightings) arrive(callee *binding, a *Arrival, at address) (unreadCall, callgraph.Answer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now, first := s.now(), s.byTrace[a.Trace]
+	now, first := s.now(), s.byTrace.first(a.Trace)
 	call := findCaller(first, callee, a.Host, now)
 	fromSidecar := a.Local && takeFromSidecar(first, callee, at)
 
@@ -134,7 +134,7 @@ func (s *sightings) receive(callee *binding, a *Arrival, at address, now time.Du
 	if seen == nil {
 		return nil
 	}
-	s.moveFirst(seen)
+	s.byTrace.moveFirst(seen)
 	s.turn++
 	p := callee.party
 	if !seen.received() || now-seen.receivedAt >= p.longestTTL {

@@ -257,7 +257,14 @@ func TestAFloodPushesOutOnlyItsOwnNewTraces(t *testing.T) {
 	for n := range 3 * maxUnreadHosts {
 		flooded.SentUnread(fmt.Sprintf("h%d:443", n), 1)
 	}
-	equal(t, "sightings", []int{w.sightings.count, len(w.sightings.byTrace)}, []int{maxSightings, maxSightings})
+	equal(t, "sightings", w.sightings.count, maxSightings)
+	indexed := 0
+	for n := range 3 * maxSightings {
+		if w.sightings.byTrace.first(numbered(n)) != nil {
+			indexed++
+		}
+	}
+	equal(t, "the flood's traces in the index", indexed, maxSightings-2)
 	equal(t, "hosts", len(w.Stats()[0].Unread), maxUnreadHosts)
 	equal(t, "the loop", deliver(flooded, looping).Outcome, Refused)
 	equal(t, "the neighbour's first call", callUnread(neighbour, neighbour, trace.ID{2}).Outcome, Allowed)

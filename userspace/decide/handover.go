@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/wire/trace"
 )
 
 // savedArrivals passes between releases, so its fields keep their names. Times
@@ -125,9 +124,7 @@ func (s *sightings) restore(saved *savedArrivals) {
 			s.restoreSighting(p, &party.Sightings[i], now)
 		}
 	}
-	for id := range s.byTrace {
-		s.reorder(id)
-	}
+	s.reorder()
 }
 
 // postpone moves every turn so far to after the given number of them.
@@ -180,19 +177,18 @@ func (s *sightings) restoreSighting(p *party, old *savedSighting, now time.Durat
 	}
 }
 
-// reorder puts a trace's sightings back in order, the last to receive it first.
-func (s *sightings) reorder(id trace.ID) {
-	if s.byTrace[id].sibling == nil {
-		return
-	}
-	var all []*sighting
-	for seen := s.byTrace[id]; seen != nil; seen = seen.sibling {
-		all = append(all, seen)
+// reorder puts each trace's sightings back in order, the last to receive it first.
+func (s *sightings) reorder() {
+	all := make([]*sighting, 0, s.count)
+	for _, p := range s.parties {
+		for _, q := range p.queues() {
+			for seen := q.oldest; seen != nil; seen = seen.newer {
+				all = append(all, seen)
+			}
+		}
 	}
 	slices.SortFunc(all, func(a, b *sighting) int { return cmp.Compare(a.lastTurn, b.lastTurn) })
-	var first *sighting
 	for _, seen := range all {
-		seen.sibling, first = first, seen
+		s.byTrace.moveFirst(seen)
 	}
-	s.byTrace[id] = first
 }

@@ -2,7 +2,6 @@ package decide
 
 import (
 	"bytes"
-	"hash/crc32"
 	"time"
 
 	"egress-guard/policy"
@@ -36,8 +35,8 @@ func addressOf(host, target []byte) address {
 	path := pathOf(target)
 	path = path[:min(len(path), callgraph.MaxURLLen)]
 	return address{
-		host: crc32.ChecksumIEEE(hostname(host)), path: crc32.ChecksumIEEE(path),
-		leaf: callgraph.Leaf(path), deep: bytes.LastIndexByte(path, '/') > 0,
+		host: callgraph.Checksum(hostname(host)), path: callgraph.Checksum(path),
+		leaf: callgraph.Leaf(path), deep: bytes.IndexByte(path[1:], '/') >= 0,
 	}
 }
 
@@ -50,8 +49,7 @@ func addressOfURL(url []byte) address {
 
 // pathOf returns the path of a request target, which begins with a slash.
 func pathOf(target []byte) []byte {
-	target, _, _ = bytes.Cut(target, []byte("?"))
-	target, _, _ = bytes.Cut(target, []byte(";"))
+	target = callgraph.WithoutQuery(target)
 	if len(target) > 0 && target[0] == '/' {
 		return target
 	}
@@ -66,7 +64,10 @@ var rootPath = []byte("/")
 
 // hostname cuts the port off an authority.
 func hostname(authority []byte) []byte {
-	if colon := bytes.LastIndexByte(authority, ':'); colon > bytes.LastIndexByte(authority, ']') {
+	if bracket := bytes.IndexByte(authority, ']'); bracket >= 0 {
+		return authority[:bracket+1]
+	}
+	if colon := bytes.IndexByte(authority, ':'); colon >= 0 {
 		return authority[:colon]
 	}
 	return authority

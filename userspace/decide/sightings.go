@@ -1,6 +1,7 @@
 package decide
 
 import (
+	"hash/maphash"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,7 +35,7 @@ type sightings struct {
 	// turn numbers arrivals and unread sends, which a clock could not order.
 	turn      uint64
 	parties   map[partyKey]*party
-	byTrace   map[trace.ID]*sighting // the last to receive it first
+	byTrace   index // the last to receive it first
 	count     int
 	spare     *sighting // linked by sibling
 	longest   *queue
@@ -61,9 +62,10 @@ type party struct {
 
 // A sighting is what one party has had to do with one trace.
 type sighting struct {
-	id      trace.ID
-	party   *party
-	sibling *sighting // the next of the same trace
+	id        trace.ID
+	party     *party
+	sibling   *sighting // the next of the same trace
+	nextTrace *sighting // in the same bucket of the index
 
 	queue        *queue
 	older, newer *sighting
@@ -87,7 +89,7 @@ type sighting struct {
 func (seen *sighting) received() bool { return seen.firstTurn != 0 }
 
 func newSightings() *sightings {
-	return &sightings{epoch: time.Now(), parties: map[partyKey]*party{}, byTrace: map[trace.ID]*sighting{}, longest: &queue{}}
+	return &sightings{epoch: time.Now(), parties: map[partyKey]*party{}, byTrace: index{seed: maphash.MakeSeed()}, longest: &queue{}}
 }
 
 func (s *sightings) now() time.Duration { return time.Since(s.epoch) }
@@ -132,7 +134,7 @@ func (s *sightings) part(p *party) {
 func (p *party) queues() [2]*queue { return [2]*queue{&p.fresh, &p.charged} }
 
 func (s *sightings) find(p *party, id trace.ID) *sighting {
-	seen := s.byTrace[id]
+	seen := s.byTrace.first(id)
 	for seen != nil && seen.party != p {
 		seen = seen.sibling
 	}
@@ -151,8 +153,8 @@ func (s *sightings) touch(p *party, id trace.ID, now time.Duration) *sighting {
 		q.remove(seen)
 	} else {
 		seen = s.makeRoom(p, now)
-		*seen = sighting{id: id, party: p, sibling: s.byTrace[id]}
-		s.byTrace[id] = seen
+		*seen = sighting{id: id, party: p}
+		s.byTrace.add(seen)
 		s.count++
 	}
 	seen.touchedAt = now
@@ -215,31 +217,8 @@ func (s *sightings) compete(p *party) {
 func (s *sightings) forget(seen *sighting) *sighting {
 	seen.queue.remove(seen)
 	s.count--
-	switch first := s.byTrace[seen.id]; {
-	case first != seen:
-		first.unlink(seen)
-	case seen.sibling != nil:
-		s.byTrace[seen.id] = seen.sibling
-	default:
-		delete(s.byTrace, seen.id)
-	}
+	s.byTrace.remove(seen)
 	return seen
-}
-
-// moveFirst puts a sighting at the head of its trace's.
-func (s *sightings) moveFirst(seen *sighting) {
-	if first := s.byTrace[seen.id]; first != seen {
-		first.unlink(seen)
-		seen.sibling, s.byTrace[seen.id] = first, seen
-	}
-}
-
-// unlink takes a later sibling out of the list.
-func (seen *sighting) unlink(later *sighting) {
-	for seen.sibling != later {
-		seen = seen.sibling
-	}
-	seen.sibling = later.sibling
 }
 
 // A queue holds sightings in the order of their last use. Unlike a

@@ -19,10 +19,15 @@ type Answer struct {
 	Leaf uint32
 }
 
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Checksum is quick for short text, the same in every release, and 0 for no text.
+func Checksum(text []byte) uint32 { return crc32.Checksum(text, castagnoli) }
+
 // Leaf returns a checksum of the last segment of a path or URL, which is the
 // part that a gateway is least likely to change.
 func Leaf(path []byte) uint32 {
-	return crc32.ChecksumIEEE(path[bytes.LastIndexByte(path, '/')+1:])
+	return Checksum(path[bytes.LastIndexByte(path, '/')+1:])
 }
 
 // Answered notes who answered the latest such call of a trace.

@@ -153,11 +153,15 @@ func (c *Call) worthFollowing() bool {
 	return c.Notable || c.Requests >= followFrom || c.Requests > 1 && c.Limit >= 0 && 2*c.Requests >= c.Limit
 }
 
-// targetOf cuts a URL before its query or parameters, which may hold secrets.
-func targetOf(url []byte) []byte {
-	url = url[:min(len(url), MaxURLLen)]
-	url, _, _ = bytes.Cut(url, []byte("?"))
-	url, _, _ = bytes.Cut(url, []byte(";"))
+func targetOf(url []byte) []byte { return WithoutQuery(url[:min(len(url), MaxURLLen)]) }
+
+// WithoutQuery cuts a URL before its query or parameters, which may hold secrets.
+func WithoutQuery(url []byte) []byte {
+	for _, separator := range [...]byte{'?', ';'} {
+		if i := bytes.IndexByte(url, separator); i >= 0 {
+			url = url[:i]
+		}
+	}
 	return url
 }
 
