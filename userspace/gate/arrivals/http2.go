@@ -17,6 +17,9 @@ const (
 	prioritySize    = 5
 	// tableSize is the default size of HPACK's table, which servers seldom raise.
 	tableSize = 4096
+	// maxParents is how much of a request's traceparent fields is read. One byte on
+	// the wire can stand for a field as large as the table.
+	maxParents = 512
 
 	// These are entries of HPACK's static table, as a header block refers to them.
 	indexedScheme = 0x80 | 6 // ":scheme: http"
@@ -41,6 +44,7 @@ type frames struct {
 
 	decoder *hpack.Decoder
 	fields  fields
+	text    []byte // the last request's host and target
 }
 
 // fields is what matters of the header block in hand.
@@ -49,6 +53,7 @@ type fields struct {
 	isRequest, hasScheme  bool
 	authority, host, path string
 	parent                trace.Parent
+	parentBytes           int
 	schemeAt              int64 // the position of an indexedScheme, or 0
 }
 
@@ -73,7 +78,10 @@ func (f *fields) add(field hpack.HeaderField) {
 	case ":path":
 		f.path = field.Value
 	case "traceparent":
-		f.parent.Add([]byte(field.Value))
+		var buf [maxParents]byte
+		if f.parentBytes += len(field.Value); f.parentBytes <= maxParents {
+			f.parent.Add(append(buf[:0], field.Value...))
+		}
 	}
 }
 
@@ -175,10 +183,14 @@ func (f *frames) endBlock(began int64, out findings) error {
 	if block.authority == "" {
 		block.authority = block.host
 	}
-	r := request{trace: block.parent.ID(), host: []byte(block.authority), target: []byte(block.path), http2: true}
+	f.text = append(append(f.text[:0], block.authority...), block.path...)
+	r := request{trace: block.parent.ID(), host: f.text[:len(block.authority)], target: f.text[len(block.authority):], http2: true}
 	if block.schemeAt != 0 && block.schemeAt >= began {
 		r.offset, r.spoilable = int(block.schemeAt-began), true
 	}
 	out.request(r)
+	if cap(f.text) > tableSize {
+		f.text = nil
+	}
 	return nil
 }

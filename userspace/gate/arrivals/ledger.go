@@ -19,6 +19,8 @@ const (
 	// closedLinger keeps a closed connection's retransmissions from looking
 	// like a connection that we never saw open.
 	closedLinger = 30 * time.Second
+	// shedPause bounds how often all flows are searched for memory in vain.
+	shedPause = 100 * time.Millisecond
 	// evictionSample is how many flows are compared to choose one to drop.
 	evictionSample = 8
 )
@@ -47,6 +49,7 @@ type ledger struct {
 
 	flows    map[loader.InboundFlow]*flow
 	buffered int
+	nextShed time.Time
 	requests uint64
 
 	// The segment in hand, for the findings methods.
@@ -80,7 +83,7 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 	}
 
 	l.current, l.segment, l.now = f, segment, now
-	if l.buffered > maxBuffered-2*http1.MaxHead {
+	if l.buffered > maxBuffered-2*http1.MaxHead && !now.Before(l.nextShed) {
 		l.shed()
 	}
 	if segment.Held && !l.take(f, segment) {
@@ -200,6 +203,9 @@ func (l *ledger) shed() {
 			l.doubts.raise(doubt{reasonLost, f.key.Cgroup}, l.now.Add(Retention))
 			l.drop(f.key)
 		}
+	}
+	if l.buffered > maxBuffered-maxBuffered/8 { // looking again at once would gain as little
+		l.nextShed = l.now.Add(shedPause)
 	}
 }
 
