@@ -39,7 +39,7 @@ func TestInboundCost(t *testing.T) {
 		"any":      rig.Policy("any", "/fn/any", plenty),
 		"received": rig.Policy("received", "/fn/received", plenty, "traces: received"),
 	})
-	holding := b.startGuard(rig.Binary(t), map[string]string{"a": rig.Policy("a", "/fn/a", plenty)})
+	holding := b.startGuard(rig.Binary(t), map[string]string{"a": rig.Policy("a", "/fn/a", "local: 1000000000, global: 1000")})
 	reader, holder := reading.Container("/visitor"), holding.Container("/visitor")
 	held := holding.functions["a"].Serve(8001, answerNothing).URL
 	cases := []arrivalCase{
@@ -113,8 +113,12 @@ func (b *bench) sendUnread(node *guardedNode, f *rig.Function) {
 func (b *bench) memoryOfFunctions(count int) float64 {
 	node, functions := b.startFunctions(count)
 	visitor := node.Function("/visitor")
+	var urls []string // all listen before a client takes one of their ports
 	for i, f := range functions {
-		visitor.Get(f.Serve(10_000+i, answerNothing).URL, rig.NewTrace())
+		urls = append(urls, f.Serve(10_000+i, answerNothing).URL)
+	}
+	for _, url := range urls {
+		visitor.Get(url, rig.NewTrace())
 	}
 	node.agent.AwaitMetric(count, arrivalsRead)
 	return float64(node.agent.Memory()) / (1 << 20)
