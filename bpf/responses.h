@@ -117,7 +117,11 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 		return ALLOW; // the next agent finds out what it has missed
 	}
 	// If there is no room for a copy, the server is made to slow down, and to repeat it.
-	return report(skb, c, p, kind, length, urgent) && kind == RECORD_COPY ? ALLOW : REFUSE;
+	if (!report(skb, c, p, kind, length, urgent)) {
+		tally(slot->function, TALLY_RING_FULL);
+		return REFUSE;
+	}
+	return kind == RECORD_COPY ? ALLOW : REFUSE;
 }
 
 SEC("cgroup_skb/ingress")

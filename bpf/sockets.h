@@ -217,6 +217,8 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 		return REFUSE; // TCP takes it as not sent, and tries again when the agent is ready
 	} else if (c->slot || has_room(s.selection->function)) {
 		begin_holding(skb, c, s.selection->function, ORIGIN_ADOPTION);
+	} else {
+		notify(RECORD_LIMIT, 0, bpf_skb_cgroup_id(skb), 0); // it is not cut for being older than the limit
 	}
 	return ALLOW;
 }

@@ -11,6 +11,10 @@ import (
 	"egress-guard/userspace/wire/packet"
 )
 
+// MaxRelays is how many relays may be open. The kernel's maps have room for these,
+// and for those that are closing.
+const MaxRelays = 32768
+
 // Relay is a connection that an agent has taken over, as TC has to know it.
 type Relay struct {
 	Socket, Netns uint64 // the cookies of the function's socket and namespace

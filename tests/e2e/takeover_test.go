@@ -27,6 +27,7 @@ func TestATakeoverLosesNothing(t *testing.T) {
 	w.run("behind a response in progress", takeoverBehindAResponse)
 	w.run("of an HTTP/2 server that speaks first", takeoverAfterAGreeting)
 	w.run("on lo", takeoverOnLoopback)
+	w.run("not even a port to listen on", takeoverLeavesItsPortsToServers)
 	w.run("on a veth and a tun", takeoverOnDevices)
 	w.run("through NAT", takeoverThroughNAT)
 	w.run("through NAT on a bridge", takeoverOnABridge)
@@ -200,4 +201,17 @@ func takeoverOnABridge(t *testing.T, w *wiretap) {
 	}
 
 	wantTakeover(t, f, w.listener, services(80)...)
+}
+
+func takeoverLeavesItsPortsToServers(t *testing.T, w *wiretap) {
+	client, server := w.connect()
+	client.wantRefused(server, w.spentTrace())
+	taken := slices.DeleteFunc(w.function.Host.Sockets(netlink.TCP_ESTABLISHED), func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() })
+	if len(taken) == 0 {
+		t.Fatal("the agent has no socket on lo")
+	}
+
+	w.function.Listen(int(taken[0].Port())).Close()
+
+	client.call(server, rig.NewTrace())
 }

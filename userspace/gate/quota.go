@@ -6,6 +6,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"egress-guard/loader"
 )
 
 var errNoDescriptors = errors.New("the function has had its share of the agent's descriptors")
@@ -25,7 +27,8 @@ func newQuota() (*quota, error) {
 		return nil, fmt.Errorf("read the limit on descriptors: %w", err)
 	}
 	// A connection takes two. An eighth is kept for namespaces, pipes and files.
-	return &quota{capacity: int(min(files.Cur, 1<<30) * 7 / 8 / 2), functions: map[string]int{}}, nil
+	capacity := int(min(files.Cur, 1<<30) * 7 / 8 / 2)
+	return &quota{capacity: min(capacity, loader.MaxRelays), functions: map[string]int{}}, nil
 }
 
 // take admits one more connection. A function may have three quarters of what the others leave.

@@ -249,9 +249,9 @@ func TestAgentsAreNeverSelected(t *testing.T) {
 func TestARefusalDoesNotWaitForASlowRead(t *testing.T) {
 	inBubble(t, func(n *node) {
 		n.start().putPod("", "", "")
-		n.Pods.mu.Lock() // as Select does while it reads a container's mounts
+		n.mu.Lock() // as Select does while it reads a container's mounts
 		n.Refused(dirA, decide.Decision{})
-		n.Pods.mu.Unlock()
+		n.mu.Unlock()
 		synctest.Wait()
 
 		if events := n.server.events; len(events) != 1 {

@@ -116,13 +116,13 @@ func (c *Conn) Busy() bool {
 // Sent takes a segment of the function's that the kernel has held.
 func (c *Conn) Sent(h Host, s packet.Segment, view View) {
 	c.observe(h, view)
-	switch {
-	case c.Phase == Doomed:
+	switch c.Phase {
+	case Doomed:
 		return
-	case c.Phase == Free || c.Phase == Lost:
+	case Free, Lost:
 		h.Release(s)
 		return
-	case c.Phase == Settling:
+	case Settling:
 		c.clock, _ = s.Timestamp()
 	}
 	// Its start may have been allowed before, and lost on the way.

@@ -120,7 +120,7 @@ func (w *world) runTimers() {
 
 // run plays the script to its end, and says how it ended.
 func (w *world) run() string {
-	for w.takeover == nil && w.mode != Doomed && !(w.function.idle() && w.server.idle()) {
+	for w.takeover == nil && w.mode != Doomed && (!w.function.idle() || !w.server.idle()) {
 		if w.step(); w.now == maxSteps {
 			w.require(false, "the connection stalls at %d and %d, with Next at %d and %d records in the ring",
 				w.server.received, w.function.received, w.function.offset(w.next), len(w.ring))

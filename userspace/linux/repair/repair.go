@@ -116,6 +116,7 @@ func (e *End) establish(fd int) error {
 	return set(fd,
 		tcp(unix.TCP_TIMESTAMP, (e.Clock+1)&^1), // from Linux 6.7 on, an odd value means microseconds
 		Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP},
+		Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}, // a server may still come to listen on the port
 	)
 }
 
