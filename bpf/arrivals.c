@@ -20,10 +20,13 @@
 #define CHECKSUM_UNNECESSARY 1
 #define CHECKSUM_PARTIAL 3
 #define MAX_CGROUP_DEPTH 32
+#define CRLF ('\r' << 8 | '\n')
 #define SECOND 1000000000ULL
 
 // Events that are in no hurry wake the agent once there are this many bytes.
 #define EVENTS_WAKE (64 << 10)
+// Past this, responses are left out, so that they take no room from requests.
+#define EVENTS_BUSY (EVENTS_SIZE / 4)
 // Past this, each function has only its share of the rest.
 #define EVENTS_CROWDED (EVENTS_SIZE / 2)
 #define EVENTS_SHARE (160 << 10)
@@ -360,22 +363,29 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 		report_send(skb, s, d);
 }
 
-// A refusal must not land inside a response, so the agent follows those while it may refuse.
+// A refusal must not land inside a response, so the agent follows them all: the
+// connection that brings a refused call was often opened long before any was expected.
 static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
 {
 	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
 	const struct order *order;
-	const __u32 brief = SMALL_EVENT - sizeof(struct event);
+	__u32 copied = skb->len;
 
-	if (s->p.end == s->p.seq || !identify(skb, s) || !expects_calls(s))
+	if (s->p.end == s->p.seq || !identify(skb, s) || s->owner.ignores)
 		return;
 	order = bpf_map_lookup_elem(&orders, &flow);
 	if (order && order->treatment == TREAT_UNHELD)
 		return;
-	if (order && order->treatment == TREAT_REFUSING)
-		report(skb, s, EVENT_RESPONSE, skb->len, true);
-	else
-		report(skb, s, EVENT_RESPONSE, skb->len < brief ? skb->len : brief, false);
+	if (order && order->treatment == TREAT_REFUSING) {
+		report(skb, s, EVENT_RESPONSE, copied, true);
+		return;
+	}
+	if (bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA) > EVENTS_BUSY)
+		return;
+	// Most long segments lie within a body, which the agent skips. One that ends a chunk does not.
+	if (event_size(copied) > LARGE_EVENT && number_at(skb, skb->len - 2, 2) != CRLF)
+		copied = SMALL_EVENT - sizeof(struct event);
+	report(skb, s, EVENT_RESPONSE, copied, false);
 }
 
 SEC("cgroup_skb/egress")

@@ -95,7 +95,7 @@ func TestArrivalsAreChargedAndRefused(t *testing.T) {
 func TestArrivalsOfEveryShapeAreRefused(t *testing.T) {
 	w := newGatewayWorld(t)
 	pooled := w.gateway.Open(w.front.Addr)
-	pooled.Get("/", rig.Untraced) // nothing is held yet, so this response is not followed
+	pooled.Get("/", rig.Untraced) // nothing is held yet
 	spent := w.spent()
 	rig.Refused(t, pooled.Get("/", spent))
 	rig.Equal(t, "the end of a refused connection", pooled.AwaitEnd(), io.EOF)
@@ -134,6 +134,52 @@ func TestArrivalsOfEveryShapeAreRefused(t *testing.T) {
 		before := w.front.Requests()
 		rig.Equal(t, c.shape, fmt.Sprint(statuses(w.gateway.Dial(w.front.Addr), c.parts...)), c.want)
 		rig.Equal(t, c.shape+": served", w.front.Requests()-before, strings.Count(c.want, "200"))
+	}
+}
+
+func TestArrivalsAreRefusedBetweenResponsesOnly(t *testing.T) {
+	w := newGatewayWorld(t)
+	body, resume := strings.Repeat("x", 30_000), make(chan struct{})
+	server := w.a.Serve(81, http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != "/chunked" {
+			out.Header().Set("Content-Length", fmt.Sprint(len(body)))
+		}
+		if r.URL.Path == "/paused" {
+			_, _ = io.WriteString(out, body[:10])
+			_ = http.NewResponseController(out).Flush()
+			select {
+			case <-resume:
+			case <-r.Context().Done():
+			}
+			_, _ = io.WriteString(out, body[10:])
+		} else {
+			_, _ = io.WriteString(out, body)
+		}
+	}))
+	// These responses all begin while nothing is held.
+	pool := map[string]net.Conn{}
+	readers, responses := map[string]*bufio.Reader{}, map[string]*http.Response{}
+	for _, path := range []string{"/sized", "/chunked", "/paused"} {
+		pool[path] = w.gateway.Dial(server.Addr)
+		_, err := io.WriteString(pool[path], "GET "+path+" HTTP/1.1\r\nHost: a\r\n\r\n")
+		rig.Check(t, err)
+		readers[path] = bufio.NewReader(pool[path])
+		responses[path], err = http.ReadResponse(readers[path], nil)
+		rig.Check(t, err)
+	}
+	spent := w.spent()
+	for path, conn := range pool {
+		_, err := io.WriteString(conn, tracedHead(spent, ""))
+		rig.Check(t, err)
+		if path == "/paused" {
+			close(resume)
+		}
+		got, err := io.ReadAll(responses[path].Body)
+		rig.Check(t, err)
+		rig.Equal(t, path+": the body is whole", string(got) == body, true)
+		refusal, err := http.ReadResponse(readers[path], nil)
+		rig.Check(t, err)
+		rig.Equal(t, path+": the next status", refusal.StatusCode, http.StatusTooManyRequests)
 	}
 }
 

@@ -160,6 +160,40 @@ func TestARefusalIsAResetWhereThePositionIsInDoubt(t *testing.T) {
 	w.check(t, head(1), "reset")
 }
 
+func TestAPauseInAResponseIsNotTakenForItsEnd(t *testing.T) {
+	w := newWorld().open()
+	w.send(0, head(1))
+	w.written += 10 // of a response that is not copied
+	w.acked = w.written
+	w.send(len(head(1)), head(spentID))
+	w.check(t, head(1), "reset")
+}
+
+func TestAnOlderConnectionIsSureAfterAWholeResponse(t *testing.T) {
+	w := newWorld()
+	w.send(0, head(spentID))
+	w.check(t, "", "reset")
+
+	for response, want := range map[string]string{okResponse: "429", "the rest of a body\n": "reset"} {
+		w = newWorld()
+		w.send(0, head(1))
+		w.respond(response)
+		w.acked = w.written
+		w.send(len(head(1)), head(spentID))
+		w.check(t, head(1), want)
+	}
+}
+
+func TestADownloadOverTLSIsNotCopiedForLong(t *testing.T) {
+	w := newWorld().open()
+	hello := []byte("\x16\x03\x01\x00\x01\x01")
+	w.observe(&loader.InboundSegment{Flow: heldFlow, Seq: w.client, Length: uint32(len(hello)), Payload: hello, Expected: w.client}, epoch)
+	w.respond(strings.Repeat("x", worthOmitting+1))
+	if want := []loader.Order{{Treatment: loader.Unheld}}; !slices.Equal(w.orders, want) {
+		t.Errorf("orders = %v, want %v", w.orders, want)
+	}
+}
+
 func TestARefusedUploadIsAcknowledgedAndDropped(t *testing.T) {
 	w := newWorld().open()
 	first := head(spentID, "Content-Length: 6")

@@ -37,6 +37,8 @@ type flow struct {
 	order   loader.Order
 	// omitted is the position up to which the kernel leaves payload out.
 	omitted int64
+	// replied is how much the function has sent since HTTP ended.
+	replied int64
 }
 
 // ledger follows one function's connections, and knows what it has received, or is
@@ -69,6 +71,7 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 	switch {
 	case segment.Opens && (f == nil || f.origin != segment.Seq || f.closed):
 		f = l.follow(key, stream{origin: segment.Seq})
+		f.responses.sure = true
 	case f != nil && (f.refusal != nil || f.covers(segment.Seq)):
 	case segment.Length > 0:
 		f = l.follow(key, stream{origin: segment.Seq, reader: reader{why: reasonOlder}})
@@ -105,6 +108,9 @@ func (l *ledger) observeResponse(segment *loader.InboundSegment) {
 	}
 	if f.responses.add(segment); f.refusal != nil {
 		l.refuseIfDue(f)
+	} else if f.reader.finished() {
+		f.replied += int64(segment.Length)
+		l.settle(f)
 	}
 }
 
@@ -148,6 +154,9 @@ func (l *ledger) noteUnixAndTCP(cgroup uint64, now time.Time) {
 }
 
 func (l *ledger) unreadable(why reason) {
+	if l.current.refusal == nil {
+		l.current.responses.lose() // a request may have been missed
+	}
 	l.doubts.raise(doubt{why, l.current.key.Cgroup}, l.now.Add(Retention))
 }
 
@@ -159,7 +168,7 @@ func (l *ledger) settle(f *flow) {
 		return
 	}
 	order := f.order
-	if f.repeats >= maxRepeats || f.reader.finished() && f.netns != 0 {
+	if f.repeats >= maxRepeats || f.reader.finished() && (f.netns != 0 || f.replied > worthOmitting) {
 		order.Treatment = loader.Unheld
 	}
 	if f.omitted <= f.highest {

@@ -37,7 +37,7 @@ func (l *ledger) refuseIfDue(f *flow) {
 	if r.speaking {
 		return
 	}
-	if !f.responses.followed {
+	if !f.responses.sure {
 		r.reply = nil // it might land inside a response
 	}
 	due := f.responses.isDue(r.turn) && r.latest.Ack() == f.responses.next

@@ -11,11 +11,13 @@ const maxOpen = 1024
 
 // responses knows whose turn it is on an HTTP/1 connection.
 //
-// The kernel copies responses only while arrivals are held, and only the start of a
-// long segment. Where that is not enough, the following begins anew at a request
-// which shows that the function is idle: the function has answered since the last
-// one, the client has acknowledged all of it, and it has never been seen to pipeline.
+// Responses are followed from a connection's start. The position is in doubt on an
+// older connection, and after bytes that were neither copied nor part of a body. The
+// following then begins anew at a request that finds the function quiet, unless the
+// client has been seen to pipeline. But a function may be quiet in mid-response, so the
+// position is sure only once a well-framed response has begun right there, and ended.
 type responses struct {
+	sure      bool
 	followed  bool
 	pipelines bool
 	next      uint32 // the first byte that the scanner has not had
@@ -31,12 +33,14 @@ func (r *responses) expect(asked http1.Asked, s *loader.InboundSegment) (turn in
 	idle := s.Ack == s.Written && (r.asked == 0 || s.Written != r.written)
 	switch {
 	case s.Opens: // a SYN acknowledges nothing
+		r.lose()
 	case r.followed:
 		r.pipelines = r.pipelines || len(r.open) > 0
 	case idle && !r.pipelines:
 		r.followed, r.next = true, s.Written
 	default:
 		r.pipelines = true
+		r.lose()
 	}
 	if len(r.open) == maxOpen {
 		r.lose()
@@ -51,7 +55,7 @@ func (r *responses) expect(asked http1.Asked, s *loader.InboundSegment) (turn in
 
 // isDue reports whether all responses before a turn have ended, and no other has begun.
 func (r *responses) isDue(turn int) bool {
-	return r.followed && r.asked-len(r.open) == turn && !r.scanner.Started()
+	return r.sure && r.asked-len(r.open) == turn && !r.scanner.Started()
 }
 
 // catchUp moves past all that the function had sent when a client's segment came.
@@ -96,11 +100,13 @@ func (r *responses) skipTo(seq uint32) {
 func (r *responses) note(progress http1.Progress) {
 	switch progress {
 	case http1.Ended:
-		r.open = append(r.open[:0], r.open[1:]...)
+		r.sure, r.open = true, append(r.open[:0], r.open[1:]...)
 	case http1.Switched:
 		r.lose()
 	case http1.More:
 	}
 }
 
-func (r *responses) lose() { r.followed, r.open, r.scanner = false, r.open[:0], http1.Response{} }
+func (r *responses) lose() {
+	r.sure, r.followed, r.open, r.scanner = false, false, r.open[:0], http1.Response{}
+}
