@@ -17,6 +17,7 @@ type Arrival struct {
 	// Local says that it came from an address of the function's own network
 	// namespace, as it does from a sidecar.
 	Local bool
+	Port  uint16 // the one that it arrived at
 	// Held says that it can be refused. If it is over budget and not held, it is
 	// reported as a call that would be refused.
 	Held bool
@@ -89,7 +90,7 @@ func (s *sightings) arrive(callee *binding, a *Arrival, at address) (unreadCall,
 	defer s.mu.Unlock()
 	now, first := s.now(), s.byTrace.first(a.Trace)
 	call := findCaller(first, callee, a.Host, now)
-	fromSidecar := a.Local && takeFromSidecar(first, callee, at)
+	fromSidecar := a.Local && takeFromSidecar(first, callee, a.Port, at)
 
 	var answer callgraph.Answer
 	if sender, exact := claimReadCall(first, callee, call, at, now); sender != nil {
@@ -146,7 +147,7 @@ func (s *sightings) receive(callee *binding, a *Arrival, at address, now time.Du
 		seen.address, seen.paidFor = at, 0
 	}
 	if !a.Local {
-		seen.entry, seen.entered = callee.source, min(seen.entered+1, maxPending)
+		seen.entry, seen.entryPort, seen.entered = callee.source, a.Port, min(seen.entered+1, maxPending)
 	}
 	if p.sentTurn > seen.firstTurn {
 		s.expect(now + p.longestTTL)

@@ -189,6 +189,11 @@ func TestNoCallIsChargedTwice(t *testing.T) {
 			sidecar.Bind(to.binding.Load().Selection)
 			return deliver(sidecar, id).Forward() && handOn(to, id).Forward()
 		},
+		"a sidecar in the cgroup of a busy function": func(_ *world, _, to *Caller, id trace.ID) bool {
+			entered := to.Arrive(Arrival{Trace: id, Host: []byte("gw"), Target: []byte(pathTo(to)), Port: 15006, Held: true})
+			to.SentUnread("gw:443", 1)
+			return entered.Forward() && handOn(to, id).Forward()
+		},
 		"a sidecar whose own call is read": func(_ *world, _, to *Caller, id trace.ID) bool {
 			return deliver(to, id).Forward() && read(to, "http://gw"+pathTo(to), id) && handOn(to, id).Forward()
 		},
@@ -204,6 +209,17 @@ func TestNoCallIsChargedTwice(t *testing.T) {
 		}, w.function("a", fiveEach), w.function("b", fiveEach))
 		equal(t, name, calls, 5)
 	}
+}
+
+func TestALocalArrivalAtTheSameServerIsNoHandOver(t *testing.T) {
+	a := newWorld(t, 10).function("a", fiveEach)
+	deliver(a, looping)
+	a.SentUnread("gw:443", 1)
+	calls := 0
+	for calls < endless && a.Arrive(Arrival{Trace: looping, Host: []byte("gw"), Target: []byte(pathTo(a)), Local: true, Held: true}).Forward() {
+		calls++
+	}
+	equal(t, "calls", calls, 5)
 }
 
 func TestManyReadCallsInFlightAreEachChargedOnce(t *testing.T) {

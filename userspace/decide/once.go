@@ -183,16 +183,21 @@ func claimReadCall(first *sighting, callee *binding, call unreadCall, at address
 
 // takeFromSidecar reports whether a local arrival is a request that has just
 // come in from outside the network namespace, and is being handed on.
-func takeFromSidecar(first *sighting, callee *binding, at address) bool {
+func takeFromSidecar(first *sighting, callee *binding, port uint16, at address) bool {
 	for seen := first; seen != nil; seen = seen.sibling {
 		if seen.entered == 0 {
 			continue
 		}
-		otherContainer := seen.party == callee.party && seen.entry.Cgroup != callee.source.Cgroup
-		// Anything else may as well be a call through a gateway on this host, so
-		// it must be the same request, with nothing sent unread in between.
-		unchanged := seen.address.host == at.host && seen.address.path == at.path && seen.party.sentTurn < seen.lastTurn
-		if otherContainer || unchanged {
+		var handedOn bool
+		if seen.party == callee.party {
+			// No server hands a request on to itself.
+			handedOn = seen.entry.Cgroup != callee.source.Cgroup || seen.entryPort != port
+		} else {
+			// This may as well be a call through a gateway on this host, so it must
+			// be the same request, with nothing sent unread in between.
+			handedOn = seen.address.host == at.host && seen.address.path == at.path && seen.party.sentTurn < seen.lastTurn
+		}
+		if handedOn {
 			seen.entered--
 			return true
 		}

@@ -79,9 +79,10 @@ type sighting struct {
 	address address
 	paidFor uint16
 	// entered counts the arrivals from outside the network namespace that no
-	// sidecar has handed on, and entry is where the last came in.
-	entered uint16
-	entry   *callgraph.Source
+	// sidecar has handed on, and the last came in at entry and entryPort.
+	entered   uint16
+	entryPort uint16
+	entry     *callgraph.Source
 
 	vouchers vouchers
 }

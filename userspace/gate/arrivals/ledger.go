@@ -133,8 +133,11 @@ func (l *ledger) request(r request) {
 	}
 
 	c := call{
-		Arrival: decide.Arrival{Trace: r.trace, Host: r.host, Target: r.target, Local: local, Held: f.withheld && !l.segment.Lapsed},
-		cut:     f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
+		Arrival: decide.Arrival{
+			Trace: r.trace, Host: r.host, Target: r.target,
+			Local: local, Port: f.key.Destination.Port(), Held: f.withheld && !l.segment.Lapsed,
+		},
+		cut: f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
 	}
 	if !r.http2 {
 		c.turn = f.responses.expect(r.asked, l.segment)
