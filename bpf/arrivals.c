@@ -43,8 +43,6 @@
 #define UNKNOWN_LAG (1 << 30)
 // How many bytes a connection may send before they are reported for their own sake.
 #define WORTH_REPORTING (256 << 10)
-// No request is as short as this, but an alert is, and so is an HTTP/2 ping.
-#define LONGEST_CHATTER 48
 
 // A segment of a function's, and all that is known of it.
 struct sighting {
@@ -359,7 +357,7 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 		d->bytes += p->end - p->seq;
 		d->sent = p->end;
 	}
-	if (p->end - p->seq > LONGEST_CHATTER && identify(skb, s) && s->control->acting)
+	if (!is_chatter(skb, p) && identify(skb, s) && s->control->acting)
 		report_send(skb, s, d);
 }
 

@@ -7,6 +7,7 @@
 #include "arrivals_maps.h"
 #include "packet.h"
 
+#define TLS_ALERT 0x15
 #define TLS_HANDSHAKE 0x16
 #define TLS_DATA 0x17
 #define TLS_MAJOR 3
@@ -15,6 +16,11 @@
 // The headers of the record and of the message, the version, and the random bytes.
 #define HELLO_FIXED (5 + 4 + 2 + 32)
 #define MAX_EXTENSIONS 32
+#define RECORD_HEADER 5
+// No request is as short as this, but HTTP/2's ping and GOAWAY are.
+#define LONGEST_CHATTER 48
+// The size of an alert's record, at most, with any cipher but the old CBC ones.
+#define SHORT_ALERT 31
 
 // Reads a big-endian number of one or two bytes. Past the packet's end it is 0.
 static __always_inline __u32 number_at(struct __sk_buff *skb, __u32 offset, const __u32 size)
@@ -67,4 +73,16 @@ static __always_inline void learn_speech(struct __sk_buff *skb, const struct pac
 	} else if (d->speech == SPEECH_NONE) {
 		d->speech = b[0] == 'C' && b[1] == 'O' && b[2] == 'N' && b[3] == 'N' ? SPEECH_CONNECT : SPEECH_OTHER;
 	}
+}
+
+// Reports whether a segment only keeps a connection alive, or closes it.
+static __always_inline bool is_chatter(struct __sk_buff *skb, const struct packet *p)
+{
+	__u32 bytes = p->end - p->seq, first = RECORD_HEADER + number_at(skb, p->payload + 3, 2);
+
+	if (bytes <= LONGEST_CHATTER)
+		return true;
+	if (number_at(skb, p->payload, 2) == (TLS_ALERT << 8 | TLS_MAJOR))
+		return bytes == first;
+	return first <= LONGEST_CHATTER && bytes <= first + SHORT_ALERT; // GOAWAY, and then an alert
 }

@@ -214,6 +214,25 @@ func TestAnHTTP2ArrivalIsRefused(t *testing.T) {
 	rig.Equal(t, "streams served", served.Load(), arrivalBudget+1)
 }
 
+func TestArrivalsAreFreeAfterAnIdleConnectionCloses(t *testing.T) {
+	w := newGatewayWorld(t)
+	config := w.pool.Transport.(*http.Transport).TLSClientConfig
+	for name, cipher := range map[string]uint16{
+		"TLS 1.3": 0, "GCM": tls.TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256, "CBC": tls.TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA,
+	} {
+		config := config.Clone()
+		if cipher != 0 {
+			config.MaxVersion, config.CipherSuites = tls.VersionTLS12, []uint16{cipher}
+		}
+		idle := tls.Client(w.a.Dial(strings.TrimPrefix(w.https, "https://")), config)
+		rig.Check(t, idle.Handshake())
+		id := rig.NewTrace()
+		w.gateway.Get(w.front.URL, id)
+		rig.Check(t, idle.Close())
+		rig.Equal(t, name+": admitted", w.gateway.Admitted(10, w.front.URL, id), 10)
+	}
+}
+
 func TestArrivalsAreOnlyCountedInObserveMode(t *testing.T) {
 	w := newGatewayWorld(t, "mode: observe")
 	rig.Equal(t, "admitted", w.gateway.Admitted(2, w.front.URL, w.spent()), 2)
