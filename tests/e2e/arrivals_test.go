@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"os/exec"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -231,6 +233,21 @@ func TestArrivalsAreFreeAfterAnIdleConnectionCloses(t *testing.T) {
 		rig.Check(t, idle.Close())
 		rig.Equal(t, name+": admitted", w.gateway.Admitted(10, w.front.URL, id), 10)
 	}
+}
+
+func TestArrivalsThatCannotBeSeenAreNamedInStatus(t *testing.T) {
+	w := newGatewayWorld(t)
+	named := func() bool { return strings.Contains(w.node.CLI("status"), "opened in another cgroup") }
+	rig.Equal(t, "with its own listener", named(), false)
+
+	listener := w.a.Host.Listen(81)
+	file, err := listener.(interface{ File() (*os.File, error) }).File()
+	rig.Check(t, err)
+	defer file.Close()
+	activated := exec.Command("sleep", "600")
+	activated.ExtraFiles = []*os.File{file}
+	w.a.Spawn(activated)
+	rig.Eventually(t, "status names the inherited listener", named)
 }
 
 func TestArrivalsAreOnlyCountedInObserveMode(t *testing.T) {

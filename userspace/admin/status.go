@@ -45,6 +45,8 @@ type Function struct {
 	TracesFallback string `json:"tracesFallback,omitempty"`
 	// EndsTLS says that requests have lately reached it over TLS, which cannot be read.
 	EndsTLS bool `json:"endsTLS,omitempty"`
+	// InheritsListener says that it has no arrivals, because its listening socket was opened in another cgroup.
+	InheritsListener bool `json:"inheritsListener,omitempty"`
 
 	// Selects has the policy's paths and globs, and Cgroups what they matched.
 	Selects    []string    `json:"selects,omitempty"`

@@ -67,6 +67,7 @@ func (a *agent) Status() admin.Status {
 		function := describe(f)
 		function.TracesFallback = a.inbound.Fallback(f.Name)
 		function.EndsTLS = a.inbound.EndsTLS(f.Name)
+		function.InheritsListener = !f.Policy.IgnoreArrivals && a.inbound.InheritsListener(f.Name)
 		function.OpenConnections, function.UnguardedConnections = a.datapath.OpenConnections(f.Name), unguarded[f.Name]
 		function.Kernel, function.Stats = admin.Tally(tallies[f.Name]), describeStats(stats[f.Name])
 		status.Functions = append(status.Functions, function)

@@ -139,6 +139,9 @@ func functionNotes(f admin.Function) []string {
 	if f.EndsTLS {
 		all = append(all, "it ends TLS itself, so the calls that arrive over TLS cannot be read or charged there")
 	}
+	if f.InheritsListener {
+		all = append(all, "its listening socket was opened in another cgroup, so its arrivals cannot be read or charged: let it open the socket itself")
+	}
 	for _, c := range []struct {
 		n          uint64
 		noun, rest string

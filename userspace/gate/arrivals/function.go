@@ -1,6 +1,7 @@
 package arrivals
 
 import (
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -22,6 +23,10 @@ type function struct {
 
 	surveyMu  sync.Mutex // taken before the observer's
 	surveyDue time.Time
+
+	// InheritsListener keeps its answer until inheritsDue.
+	inherits    bool
+	inheritsDue time.Time
 }
 
 func newFunction(o *Observer, name string, number uint32) *function {
@@ -67,4 +72,28 @@ func (o *Observer) EndsTLS(function string) bool {
 	defer o.mu.Unlock()
 	f := o.functions[function]
 	return f != nil && slices.Contains(f.fallback(o.drain()), reasonTLS)
+}
+
+// InheritsListener reports whether a function has had no arrival, and listens on a socket
+// that was opened in another cgroup, whose arrivals are not seen. It may look at the
+// function's processes, but for all functions together only a hundredth of the time.
+func (o *Observer) InheritsListener(function string) bool {
+	began := time.Now()
+	o.mu.Lock()
+	f, functions := o.functions[function], len(o.functions)
+	if f == nil || f.ledger.requests > 0 || began.Before(f.inheritsDue) {
+		defer o.mu.Unlock()
+		return f != nil && f.ledger.requests == 0 && f.inherits
+	}
+	paths := slices.Collect(maps.Keys(f.cgroups))
+	o.mu.Unlock()
+
+	inherits := slices.ContainsFunc(paths, func(cgroup string) bool {
+		found, err := o.surveyOwn(f, o.dir(cgroup))
+		return err == nil && found.inherited
+	})
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	f.inherits, f.inheritsDue = inherits, began.Add(time.Since(began)*time.Duration(100*functions))
+	return inherits
 }

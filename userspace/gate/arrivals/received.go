@@ -104,12 +104,7 @@ func (o *Observer) surveyPast(f *function, cgroup string) {
 // survey raises a doubt if requests can reach a cgroup unseen.
 func (o *Observer) survey(f *function, cgroup string) survey {
 	dir := o.dir(cgroup)
-	result, err := takeSurvey(dir, func(dir string) bool {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		inner := o.selected[filepath.Join("/", strings.TrimPrefix(dir, o.dir("/")))]
-		return inner != nil && inner.function != f
-	})
+	result, err := o.surveyOwn(f, dir)
 	if err != nil {
 		o.logger.Error("cannot tell how requests reach the function", "function", f.name, "cgroup", cgroup, "error", err)
 	}
@@ -128,6 +123,16 @@ func (o *Observer) survey(f *function, cgroup string) survey {
 		f.ledger.noteUnixAndTCP(id, o.drain())
 	}
 	return result
+}
+
+// surveyOwn leaves out the cgroups below dir that are other functions'.
+func (o *Observer) surveyOwn(f *function, dir string) (survey, error) {
+	return takeSurvey(dir, func(dir string) bool {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		inner := o.selected[filepath.Join("/", strings.TrimPrefix(dir, o.dir("/")))]
+		return inner != nil && inner.function != f
+	})
 }
 
 // Fallback says in words why a function is treated as under `traces: any`.
