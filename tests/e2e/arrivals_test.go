@@ -260,8 +260,11 @@ func TestArrivalsAcrossAnUpgradeAStallAndACrash(t *testing.T) {
 	w := newGatewayWorld(t, "onAgentDown: deny")
 	id := w.sentOn()
 	rig.Equal(t, "before the upgrade", w.gateway.Admitted(1, w.front.URL, id), 1)
+	pooled := w.gateway.Open(w.front.Addr)
+	pooled.Get("/", rig.Untraced)
 	w.agent = w.agent.Upgrade()
 	rig.Equal(t, "after the upgrade", w.gateway.Admitted(10, w.front.URL, id), arrivalBudget-1)
+	rig.Refused(t, pooled.Get("/", id))
 
 	w.agent.Kill()
 	rig.Equal(t, "with no agent", w.gateway.Admitted(5, w.front.URL, id), 5)

@@ -53,6 +53,8 @@ type flowSnapshot struct {
 	Closed bool   `json:",omitempty"`
 	// Table is the header table of a connection that speaks HTTP/2.
 	Table []byte `json:",omitzero"`
+	// Answered is the end of the function's last response, if it surely owes no other.
+	Answered *uint32 `json:",omitempty"`
 }
 
 // Snapshot returns what a successor needs in order to go on without a gap.
@@ -138,7 +140,11 @@ func (l *ledger) snapshot(now time.Time) ledgerSnapshot {
 		} else if !resumable || len(f.held) > 0 {
 			why = reasonOlder // going on would take the bytes that we hold
 		}
-		saved.Flows = append(saved.Flows, flowSnapshot{key, f.sequence(f.highest), ahead, why, f.closed, table})
+		var answered *uint32
+		if r := &f.responses; why == "" && r.followed && r.isDue(r.asked) {
+			answered = new(r.next)
+		}
+		saved.Flows = append(saved.Flows, flowSnapshot{key, f.sequence(f.highest), ahead, why, f.closed, table, answered})
 	}
 	return saved
 }
@@ -210,6 +216,9 @@ func (l *ledger) restoreFlows(flows []flowSnapshot, now time.Time) {
 		}
 		f := l.follow(saved.Flow, theirs)
 		f.seen, f.closed = now, saved.Closed
+		if saved.Answered != nil {
+			f.responses = responses{sure: true, followed: true, next: *saved.Answered}
+		}
 	}
 	for key, f := range l.flows {
 		if f.unread != 0 {
