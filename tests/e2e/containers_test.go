@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -51,8 +52,10 @@ func TestContainersComeAndGo(t *testing.T) {
 	}
 
 	node.Policy("last.yaml", rig.Policy("last", "/last", fmt.Sprintf("local: %d, global: 0", containers+1)))
+	// A connection older than its policy would be refused with a reset, not a 429.
+	rig.Eventually(t, "the policy is loaded", func() bool { return strings.Contains(node.CLI("status", "--json"), `"last"`) })
 	last := node.Function("/last")
-	rig.Await(t, "status", func() int { return last.Get(api.URL, rig.Untraced).Status }, http.StatusTooManyRequests)
+	rig.Equal(t, "status", last.Get(api.URL, rig.Untraced).Status, http.StatusTooManyRequests)
 	rig.Equal(t, "left of the trace's budget", last.Admitted(3, api.URL, trace), 1)
 }
 
