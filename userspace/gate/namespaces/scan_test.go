@@ -39,7 +39,7 @@ type nobody struct{}
 
 func (nobody) SetCgroup(uint64, loader.Cgroup) error { return nil }
 func (nobody) DeleteCgroup(uint64) error             { return nil }
-func (nobody) Watch(string, string, bool)            {}
+func (nobody) Watch(string, string, *policy.Policy)  {}
 func (nobody) Forget(string)                         {}
 
 func TestScanSeesANewProcessAndPreparesNothing(t *testing.T) {
