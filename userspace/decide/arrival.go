@@ -77,7 +77,7 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 	path := pathOf(a.Target)
 	url := append(append(buffer[:0], call.origin...), path[:min(len(path), callgraph.MaxURLLen)]...)
 	d := Decision{Function: call.from.Function, Trace: a.Trace}
-	g.charge(&d, &charge, request{from: call.from, rule: call.rule, url: url, callee: callee.Function, unstoppable: !a.Held})
+	g.charge(&d, &charge, request{from: call.from, rule: call.rule, url: url, callee: callee.Function, unread: true, unstoppable: !a.Held})
 	return d
 }
 

@@ -29,10 +29,11 @@ type binding struct {
 	policy.Selection
 	// function is the caller's own, and is never reported, while no policy
 	// selects it.
-	function *function
-	totalled bool
-	source   *callgraph.Source
-	party    *party
+	function      *function
+	totalled      bool
+	limitsWaiting bool // some rule has a concurrent budget
+	source        *callgraph.Source
+	party         *party
 }
 
 func (b *binding) counter(rule *policy.Rule) limiter.Counter {
@@ -59,6 +60,9 @@ func (c *Caller) Bind(s policy.Selection) {
 		next.source = &callgraph.Source{Function: s.Function, Cgroup: c.cgroup}
 		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
 			return r.Budget.Total != policy.Unlimited
+		})
+		next.limitsWaiting = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
+			return r.Budget.Concurrent != policy.Unlimited
 		})
 		c.guard.sightings.join(next)
 	}
@@ -96,7 +100,13 @@ func (c *Caller) MayWait(id trace.ID) bool {
 
 // Decide charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
-func (c *Caller) Decide(url []byte, id trace.ID) Decision {
+func (c *Caller) Decide(url []byte, id trace.ID) Decision { return c.decide(url, id, false) }
+
+// DecideUnread is Decide for a TLS connection that is not inspected. Nothing shows
+// when its calls wait, so the concurrent budget neither counts nor refuses it.
+func (c *Caller) DecideUnread(url []byte) Decision { return c.decide(url, trace.ID{}, true) }
+
+func (c *Caller) decide(url []byte, id trace.ID, unread bool) Decision {
 	b := c.binding.Load()
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
 	var rule *policy.Rule
@@ -123,7 +133,7 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	case b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id):
 		d.MadeUp, charge.Trace = true, trace.ID{}
 	}
-	g.charge(&d, &charge, request{from: b, rule: rule, url: url, prompt: prompt})
+	g.charge(&d, &charge, request{from: b, rule: rule, url: url, prompt: prompt, unread: unread})
 	if traced && d.Forward() {
 		g.sightings.vouch(b, rule, id, at)
 	}

@@ -16,14 +16,16 @@ type request struct {
 	prompt callgraph.Prompt
 	// callee is the function that it has arrived at, if that is where it is charged.
 	callee string
+	// unread says that its response will not be seen, so it takes no place.
+	unread bool
 	// unstoppable says that it goes on whatever is decided.
 	unstoppable bool
 }
 
 // charge completes d with the limiter's verdict, and counts, records and logs it.
 func (g *Guard) charge(d *Decision, charge *limiter.Charge, r request) {
-	v := g.options.Limiter.Charge(*charge)
-	d.Outcome, d.Overflow = Allowed, v.Overflow
+	v, place := g.judge(charge, &r)
+	d.Outcome, d.Overflow, d.Place = Allowed, v.Overflow, place
 	d.TraceRequests, d.TraceReset = v.Demand[limiter.Local], v.Reset
 	if !v.Allowed {
 		d.Outcome = Refused
@@ -34,7 +36,7 @@ func (g *Guard) charge(d *Decision, charge *limiter.Charge, r request) {
 	}
 	f := r.from.function
 	f.count(d, charge, &v)
-	if halfSpent(charge, &v, Global) || halfSpent(charge, &v, Total) {
+	if v.Spent == Concurrent || halfSpent(charge, &v, Global) || halfSpent(charge, &v, Total) {
 		f.paths.Add(r.url, !v.Allowed, time.Now())
 	}
 	if v.Overflow {

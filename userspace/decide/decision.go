@@ -27,15 +27,16 @@ func (o Outcome) String() string {
 	return [outcomes]string{"refused", "allowed", "would_refuse", "unmatched"}[o]
 }
 
-// Budget names one of a rule's four limits.
+// Budget names one of a rule's limits.
 type Budget = limiter.Budget
 
 // The budgets.
 const (
-	Local    = limiter.Local
-	Global   = limiter.Global
-	Total    = limiter.Total
-	Lifetime = limiter.Lifetime
+	Local      = limiter.Local
+	Global     = limiter.Global
+	Total      = limiter.Total
+	Lifetime   = limiter.Lifetime
+	Concurrent = limiter.Concurrent
 )
 
 // A Decision is the fate of one request, with its reason.
@@ -57,6 +58,9 @@ type Decision struct {
 	// 0 unless the request was charged to its trace.
 	TraceRequests int64
 	TraceReset    time.Duration
+	// Place must be returned once the request has its response's head, or never will.
+	// A request that is not forwarded has none.
+	Place Place
 }
 
 // Forward reports whether the request goes upstream.
@@ -90,6 +94,8 @@ func (d *Decision) appendDetail(dst []byte, appendName func([]byte, string) []by
 	switch {
 	case d.Budget == Lifetime:
 		return append(dst, ". Its lifetime budget is spent: do not retry."...)
+	case d.Budget == Concurrent:
+		dst = append(dst, ". Too many of its calls are waiting for a response"...)
 	case d.Budget == Global && d.MadeUp:
 		dst = d.Trace.AppendHex(append(dst, ". Trace "...))
 		dst = append(dst, " counts as untraced because the function made up its id: it was not received"+

@@ -20,7 +20,7 @@ type function struct {
 	requests    [outcomes]atomic.Uint64
 	connections [protocols]atomic.Uint64
 	madeUp      atomic.Uint64
-	budgets     [limiter.Budgets]usage
+	budgets     [Concurrent + 1]usage
 	reserved    atomic.Int64
 	// paths has the calls that found global or total at least half spent.
 	paths callgraph.Paths
@@ -28,8 +28,9 @@ type function struct {
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64
 
-	mu     sync.Mutex
-	limits map[string]limitHits
+	mu      sync.Mutex
+	limits  map[string]limitHits
+	crowded time.Time // when a refusal by the concurrent budget was last logged
 }
 
 type limitHits struct {

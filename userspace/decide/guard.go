@@ -61,6 +61,7 @@ type Guard struct {
 	chains    *callgraph.Recorder
 	backlog   backlog
 	sightings *sightings
+	waiting   waitingRoom
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -73,6 +74,7 @@ func New(options Options) *Guard {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
 	g := &Guard{options: options, chains: callgraph.New(options.Listens), sightings: newSightings(), functions: make(map[string]*function)}
+	g.waiting.lines = make(map[lineKey]*line)
 	g.backlog.log = g.writeRefusal
 	options.Limiter.OnClose(g.windowClosed)
 	return g

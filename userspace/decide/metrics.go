@@ -68,13 +68,13 @@ func (f *function) collect(ch chan<- prometheus.Metric) {
 	for limit, n := range f.limitCounts() {
 		counter(limitsDesc, n, name, limit)
 	}
-	for b := Local; b <= Lifetime; b++ {
+	for b := Local; b <= Concurrent; b++ {
 		u := &f.budgets[b]
 		counter(refusalsDesc, u.refusals.Load(), name, b.String())
 		if peak := u.peak.Load(); peak > 0 {
 			ch <- prometheus.MustNewConstMetric(peakDesc, prometheus.GaugeValue, float64(peak), name, b.String())
 		}
-		if count, sum, buckets := u.cumulative(); count > 0 || b != Lifetime && u.limit.Load() > 0 {
+		if count, sum, buckets := u.cumulative(); count > 0 || b < Lifetime && u.limit.Load() > 0 {
 			ch <- prometheus.MustNewConstHistogram(usageDesc, count, sum, buckets, name, b.String())
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"egress-guard/userspace/gate/direct"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/wire/packet"
+	"egress-guard/userspace/wire/trace"
 )
 
 // gatherTime is how long the rest of a head may take. A segment that TCP was able
@@ -46,10 +47,12 @@ func (g *Gate) load(index uint32, view direct.View) *connection {
 	switch origin, at := c.slot.Origin(), c.slot.Load(); origin {
 	case loader.FromNotes:
 		c.Conn = direct.Load(at.Next, at.Notes, view)
+		c.Places = g.unparkPlaces(index)
 	case loader.FromHandshake:
 		c.Conn = direct.Start(at.Next, at.Wanted)
 	default: // if the notes are torn, Next is as good a guess as any
 		c.Conn = direct.Adopt(at.Next, at.Wanted)
+		g.returnPlaces(index)
 	}
 	return c
 }
@@ -78,6 +81,7 @@ func (g *Gate) commit(c *connection) {
 		g.end(c, loader.Doomed)
 	default:
 		if !c.Busy() {
+			g.parkPlaces(c)
 			g.forget(c)
 			return
 		}
@@ -113,16 +117,17 @@ func (g *Gate) giveUp(c *connection) {
 	})
 }
 
-// report runs an event that does not come from the ring.
-func (g *Gate) report(c *connection, event func()) {
+// report runs an event that does not come from the ring, unless it is too late for that.
+func (g *Gate) report(c *connection, event func()) (ran bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if c.forgotten || c.stale() || c.slot.Mode() != loader.Holding {
-		return
+		return false
 	}
 	event()
 	g.commit(c)
 	g.batch.Flush()
+	return true
 }
 
 func (g *Gate) end(c *connection, mode loader.Mode) {
@@ -132,6 +137,7 @@ func (g *Gate) end(c *connection, mode loader.Mode) {
 
 // forget leaves a connection to its slot.
 func (g *Gate) forget(c *connection) {
+	c.Places.ReturnAll()
 	if c.reserved > 0 {
 		c.lender.Release(c.reserved)
 		c.reserved = 0
@@ -156,15 +162,24 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
 	if !c.caller.MayWait(call.Trace) {
-		return c.caller.Decide(g.url, call.Trace), true
+		return ask(c.caller, g.url, call.Trace, call.TLS), true
 	}
 
-	caller, url, id := c.caller, bytes.Clone(g.url), call.Trace
+	caller, url, id, unread := c.caller, bytes.Clone(g.url), call.Trace, call.TLS
 	g.errands.Go(func() {
-		decision := caller.Decide(url, id)
-		g.report(c, func() { c.Decided(c, decision) })
+		decision := ask(caller, url, id, unread)
+		if !g.report(c, func() { c.Decided(c, decision) }) {
+			decision.Place.Return()
+		}
 	})
 	return decide.Decision{}, false
+}
+
+func ask(caller *decide.Caller, url []byte, id trace.ID, unread bool) decide.Decision {
+	if unread {
+		return caller.DecideUnread(url)
+	}
+	return caller.Decide(url, id)
 }
 
 // serverName stands the server's address in for a name that the function has not given.

@@ -68,15 +68,16 @@ type Gate struct {
 	yield       sync.Once
 
 	// mu is held to read the ring, and to use a slot or anything below.
-	mu      sync.Mutex
-	records *loader.Records
-	reads   bool                   // the ring and the slots are this agent's
-	busy    map[uint32]*connection // by slot
-	spare   *connection            // for the next record of one that is not busy
-	detours map[place]*detour
-	waiting map[uint64]int // first packets that are being admitted, by cgroup
-	batch   inject.Batch
-	url     []byte
+	mu       sync.Mutex
+	records  *loader.Records
+	reads    bool                   // the ring and the slots are this agent's
+	busy     map[uint32]*connection // by slot
+	awaiting map[uint32]awaiting    // by slot, of those that are not busy
+	spare    *connection            // for the next record of one that is not busy
+	detours  map[place]*detour
+	waiting  map[uint64]int // first packets that are being admitted, by cgroup
+	batch    inject.Batch
+	url      []byte
 }
 
 // New prepares the agent's own namespace, and all in which a function runs. It
@@ -85,7 +86,8 @@ func New(options Options) (_ *Gate, err error) {
 	g := &Gate{
 		Options: options, warnings: logs.New(1.0/60, 3), nobody: options.Guard.NewCaller(""),
 		rescan: make(chan struct{}, 1), stopReading: func() {},
-		busy: map[uint32]*connection{}, detours: map[place]*detour{}, waiting: map[uint64]int{},
+		busy: map[uint32]*connection{}, awaiting: map[uint32]awaiting{},
+		detours: map[place]*detour{}, waiting: map[uint64]int{},
 	}
 	if g.namespaces, err = namespaces.New(namespaces.Options{Datapath: g.Datapath, State: g.State, Logger: g.Logger}); err != nil {
 		return nil, err
@@ -151,6 +153,9 @@ func (g *Gate) Yield() {
 				c.slot.Thaw()
 			}
 			g.forget(c)
+		}
+		for index := range g.awaiting {
+			g.returnPlaces(index)
 		}
 	})
 }

@@ -88,5 +88,6 @@ func (g *Gate) free(index uint32, socket uint64) {
 	if c := g.busy[index]; c != nil {
 		g.forget(c)
 	}
+	g.returnPlaces(index)
 	slot.Release()
 }

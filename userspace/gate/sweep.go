@@ -23,6 +23,7 @@ func (g *Gate) sweepSlots(ctx context.Context) {
 		case <-time.After(sweepInterval):
 		}
 		g.catchUp() // records that are in no hurry have woken nobody
+		g.sweepPlaces()
 		dead, err := g.deadSlots()
 		for index, socket := range dead {
 			if suspects[index] == socket {
@@ -51,7 +52,7 @@ func (g *Gate) deadSlots() (map[uint32]uint64, error) {
 
 	var errs []error
 	for netns, slots := range watched {
-		living, err := g.livingSockets(netns)
+		living, err := g.socketsIn(netns, sockets.Connected)
 		if errs = append(errs, err); err == nil {
 			maps.DeleteFunc(slots, func(_ uint32, socket uint64) bool { return living[socket] })
 			maps.Copy(dead, slots)
@@ -60,9 +61,9 @@ func (g *Gate) deadSlots() (map[uint32]uint64, error) {
 	return dead, errors.Join(errs...)
 }
 
-// livingSockets returns the cookies of a namespace's connected sockets. In one that
+// socketsIn returns the cookies of a namespace's sockets in some states. In one that
 // has been let go nothing is held, so none of its sockets needs a slot.
-func (g *Gate) livingSockets(netns uint64) (map[uint64]bool, error) {
+func (g *Gate) socketsIn(netns uint64, states sockets.State) (map[uint64]bool, error) {
 	n := g.namespaces.Hold(netns)
 	if n == nil {
 		return nil, nil
@@ -70,7 +71,7 @@ func (g *Gate) livingSockets(netns uint64) (map[uint64]bool, error) {
 	defer g.namespaces.Release(n)
 	living := map[uint64]bool{}
 	return living, n.Handle().Do(func() error {
-		all, err := sockets.TCP(sockets.Connected)
+		all, err := sockets.TCP(states)
 		for _, socket := range all {
 			living[socket.Cookie] = true
 		}

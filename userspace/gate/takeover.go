@@ -66,6 +66,7 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 		}
 		g.batch.Flush()
 		c.Keep(0)
+		t.Resume.Places, t.Resume.CatchUp = c.Places.Take(), g.catchUp
 	}
 	g.mu.Unlock()
 

@@ -26,7 +26,7 @@ import (
 	"egress-guard/userspace/wire/trace"
 )
 
-// Budget names one of a rule's four limits. The zero value names none.
+// Budget names one of a rule's limits. The zero value names none.
 type Budget uint8
 
 // The budgets. Their numbers pass between releases in a hand-over.
@@ -38,11 +38,14 @@ const (
 
 	// Budgets is the length of an array indexed by Budget.
 	Budgets = int(Lifetime) + 1
+
+	// Concurrent has no window, so no Limiter counts it, and no such array has it.
+	Concurrent = Lifetime + 1
 )
 
 // String returns the budget's key in a policy file.
 func (b Budget) String() string {
-	return [Budgets]string{"", "local", "global", "total", "lifetime"}[b]
+	return [...]string{"", "local", "global", "total", "lifetime", "concurrent"}[b]
 }
 
 // A Counter says which rules share counts: those with equal Counters.
@@ -106,7 +109,7 @@ func (c *Charge) Limit(b Budget) int64 {
 	if b == c.Except {
 		return policy.Unlimited
 	}
-	return [Budgets]int64{policy.Unlimited, c.Limits.Local, c.Limits.Global, c.Limits.Total, c.Limits.Lifetime}[b]
+	return [...]int64{policy.Unlimited, c.Limits.Local, c.Limits.Global, c.Limits.Total, c.Limits.Lifetime, c.Limits.Concurrent}[b]
 }
 
 // Exceeds reports whether one more request is too many for b, after used.

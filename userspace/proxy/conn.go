@@ -29,9 +29,10 @@ const (
 // conn is one relayed connection.
 type conn struct {
 	stream.Pair
-	proxy  *Proxy
-	caller *decide.Caller
-	dst    netip.AddrPort
+	proxy   *Proxy
+	caller  *decide.Caller
+	dst     netip.AddrPort
+	catchUp func() // see Resume
 
 	tunnel   string           // the target of an accepted CONNECT
 	upgraded bool             // the server accepted h2c: stream 1 is charged, and open
@@ -52,6 +53,14 @@ func (c *conn) authority() string {
 		return c.tunnel
 	}
 	return netip.AddrPortFrom(c.dst.Addr().Unmap().WithZone(""), c.dst.Port()).String()
+}
+
+// refreshPlaces must come before a request is decided. The gate reads responses in no
+// hurry, so it may still hold the place of a call that has been answered.
+func (c *conn) refreshPlaces() {
+	if c.catchUp != nil && c.caller.MayLackPlace() {
+		c.catchUp()
+	}
 }
 
 // scheme is that of the requests on a leg.

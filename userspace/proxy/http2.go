@@ -22,7 +22,7 @@ func (c *conn) serveHTTP2(client, upstream *stream.Leg) {
 		c.caller.CountConnection(decide.HTTP2)
 	}
 	server := &serverLeg{Leg: upstream, clientDone: make(chan struct{})}
-	relay := http2.New(client, server, &streamGuard{allowance: allowance{c.caller}, scheme: scheme(client), authority: c.authority()}, c.upgraded)
+	relay := http2.New(client, server, &streamGuard{allowance: allowance{c.caller}, conn: c, scheme: scheme(client), authority: c.authority()}, c.upgraded)
 	done := make(chan error, 1)
 	go func() { done <- relay.Run() }()
 
@@ -63,21 +63,26 @@ func (s *serverLeg) CloseWrite() error {
 // streamGuard is a function as an HTTP/2 relay sees it.
 type streamGuard struct {
 	allowance
+	conn              *conn
 	scheme, authority string
 }
 
-func (g *streamGuard) Charge(req http2.Request) *http2.Refusal {
+func (g *streamGuard) Charge(req http2.Request) (http2.Place, *http2.Refusal) {
 	if req.Authority == "" {
 		req.Authority = g.authority
 	}
 	url := scratch.Get().(*[]byte)
 	defer scratch.Put(url)
 	*url = policy.AppendURL((*url)[:0], g.scheme, []byte(req.Authority), []byte(req.Path))
+	g.conn.refreshPlaces()
 	d := g.Decide(*url, req.Trace)
-	if d.Forward() {
-		return nil
+	switch {
+	case d.Place != decide.Place{}:
+		return d.Place, nil
+	case d.Forward():
+		return nil, nil
 	}
-	return &http2.Refusal{
+	return nil, &http2.Refusal{
 		Problem:    d.AppendProblem(make([]byte, 0, 384)),
 		Detail:     d.Detail(),
 		RetryAfter: time.Duration(d.RetryAfterMillis()) * time.Millisecond,

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"egress-guard/userspace/decide"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -24,8 +25,10 @@ type queue struct {
 	marked []markedRequest // those that are not http1.AskedPlain, oldest first
 	// claimed says that the client has made a further request, which is being
 	// decided or awaits a reply of the proxy's own.
-	claimed bool
-	sealed  bool // no further request will be taken
+	claimed   bool
+	sealed    bool // no further request will be taken
+	places    decide.Places
+	abandoned bool // one direction has ended, so no request keeps a place
 }
 
 type markedRequest struct {
@@ -50,7 +53,7 @@ func (q *queue) release() {
 }
 
 // push must come before the request is written. It reports whether the queue is full.
-func (q *queue) push(asked http1.Asked) (full bool) {
+func (q *queue) push(asked http1.Asked, place decide.Place) (full bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if asked != http1.AskedPlain {
@@ -59,7 +62,25 @@ func (q *queue) push(asked http1.Asked) (full bool) {
 	}
 	q.sent.Add(1)
 	q.claimed = false
+	if q.places.Add(place); q.abandoned {
+		q.places.ReturnAll()
+	}
 	return full
+}
+
+// headCame returns the place of the oldest request.
+func (q *queue) headCame() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.places.KeepNewest(q.sent.Load() - q.answered.Load() - 1)
+}
+
+// abandon returns the places of all requests, later ones included.
+func (q *queue) abandon() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.abandoned = true
+	q.places.ReturnAll()
 }
 
 // pipelined reports whether the client has made a request after the oldest.

@@ -57,13 +57,15 @@ func (s *session) take(req *http1.Request, data []byte) (int, error) {
 		s.establish()
 	}
 	s.body, s.grace, s.quiet = req.Body, alarm{}, alarm{}
-	if d := s.decide(req); !d.Forward() {
+	d := s.decide(req)
+	if !d.Forward() {
 		s.refuse(req, d)
 		return req.Len, nil
 	}
 
 	// A request of HTTP/0.9 has no framed answer, and "GET /key" could as well be Redis.
 	if req.Simple {
+		d.Place.Return()
 		s.queue.release()
 		return s.forward(data, req.Len)
 	}
@@ -72,7 +74,7 @@ func (s *session) take(req *http1.Request, data []byte) (int, error) {
 	if asked == http1.AskedConnect {
 		s.offer.tunnel = string(req.Target)
 	}
-	s.expect(asked)
+	s.expect(asked, d.Place)
 	switch {
 	case req.Long():
 		s.longHead = new(http1.LongHead)
@@ -84,9 +86,9 @@ func (s *session) take(req *http1.Request, data []byte) (int, error) {
 }
 
 // expect notes that the server owes a response.
-func (s *session) expect(asked http1.Asked) {
+func (s *session) expect(asked http1.Asked, place decide.Place) {
 	// Only the answer tells whether the bytes after an offer are requests.
-	s.barrier = s.queue.push(asked) || asked.MaySwitch()
+	s.barrier = s.queue.push(asked, place) || asked.MaySwitch()
 }
 
 func (s *session) establish() {
@@ -106,6 +108,7 @@ func (s *session) decide(req *http1.Request) decide.Decision {
 		s.conn.refusal = nil
 		return *refusal
 	}
+	s.conn.refreshPlaces()
 	url := s.url(req.Host, req.Target)
 	defer scratch.Put(url)
 	return s.conn.caller.Decide(*url, req.Trace)

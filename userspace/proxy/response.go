@@ -51,6 +51,9 @@ func (s *session) respond(data []byte) (int, error) {
 func (s *session) follow(data []byte, asked http1.Asked) (int, http1.Progress) {
 	inBody := !s.response.Body.Done()
 	n, progress, err := s.response.Scan(data, asked)
+	if !inBody && (progress != http1.More || !s.response.Body.Done()) {
+		s.queue.headCame()
+	}
 	switch {
 	case err != nil, progress == http1.Switched && !asked.MaySwitch():
 		s.loseTrack()
@@ -70,6 +73,7 @@ func (s *session) loseTrack() {
 	s.unsure.Store(true)
 	s.lost = s.lost || s.queue.pipelined()
 	for asked, ok := s.queue.oldest(); ok; asked, ok = s.queue.oldest() {
+		s.queue.headCame()
 		s.pop(asked)
 	}
 }

@@ -33,6 +33,12 @@ type Resume struct {
 	// Refusal, if not nil, is the decision on the next request head or TLS
 	// ClientHello, which has been counted already. The proxy only answers it.
 	Refusal *decide.Decision
+
+	// Places are those of Open, and the proxy's to return.
+	Places decide.Places
+	// CatchUp, if not nil, has the places returned of all calls on other connections
+	// whose answers the function has had.
+	CatchUp func()
 }
 
 // resume puts a new session in the middle of a connection.
@@ -50,13 +56,15 @@ func (s *session) resume(from *Resume) {
 		s.unsure.Store(true)
 	} else {
 		for _, asked := range from.Open {
-			s.expect(asked)
+			s.expect(asked, decide.Place{})
 		}
+		s.queue.places = from.Places.Take()
 		s.response = from.Response
 		if !s.response.Body.Done() {
 			s.beginBody(from.Open[0])
 		}
 	}
+	from.Places.ReturnAll()
 	if from.Refusal != nil {
 		s.queue.claim()
 	}

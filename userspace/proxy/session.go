@@ -76,6 +76,7 @@ func (s *session) run() step {
 }
 
 func (s *session) pumpRequests() error {
+	defer s.queue.abandon()
 	for {
 		err := s.Client.Pump(s.request, s.Upstream, requestBody{s})
 		if leaving := s.Stopped() || s.next != stepClose; leaving || !errors.Is(err, stream.ErrNoRoom) {
@@ -92,6 +93,7 @@ func (s *session) pumpRequests() error {
 }
 
 func (s *session) pumpResponses() error {
+	defer s.queue.abandon()
 	return s.Upstream.Pump(s.respond, s.Client, &s.response.Body)
 }
 

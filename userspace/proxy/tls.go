@@ -11,7 +11,6 @@ import (
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/proxy/stream"
 	"egress-guard/userspace/wire/hello"
-	"egress-guard/userspace/wire/trace"
 )
 
 // helloTime bounds the wait for a ClientHello. What is not a whole one by then is
@@ -49,7 +48,7 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 
 	c.caller.CountConnection(decide.TLS)
 	url := policy.AppendURL(nil, "https", []byte(net.JoinHostPort(host, port)), nil)
-	if !c.caller.Decide(url, trace.ID{}).Forward() {
+	if !c.caller.DecideUnread(url).Forward() {
 		c.refuseTLS(client, upstream, alertAccessDenied)
 		return
 	}

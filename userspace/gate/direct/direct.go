@@ -86,6 +86,10 @@ type Conn struct {
 	responses responses
 	flags     flags
 
+	// Places are those of the calls that wait for their response's head. They are not in
+	// the notes: the caller keeps them for the next Conn, or else returns them.
+	Places decide.Places
+
 	// The rest is not in the notes.
 	view     View
 	held     backlog
@@ -171,6 +175,8 @@ func (c *Conn) Decided(h Host, d decide.Decision) {
 		c.Phase = Following
 		c.read(h, c.obey(h, d))
 		c.proceed(h)
+	} else {
+		d.Place.Return()
 	}
 }
 
@@ -225,6 +231,10 @@ func (c *Conn) proceed(h Host) {
 		c.held.releaseAll(h)
 	}
 	c.keepOrShed(h)
+	if c.Phase > Frozen {
+		c.Places.ReturnAll()
+	}
+	c.Places.KeepNewest(c.responses.awaited())
 }
 
 // keepOrShed copies the segments that have to wait, or drops them if there is no room.

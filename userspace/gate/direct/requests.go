@@ -145,6 +145,7 @@ func (c *Conn) obey(h Host, d decide.Decision) int {
 		h.Thaw()
 	}
 	c.body = c.pending.body
+	c.Places.Add(d.Place)
 	c.responses.expect(c.pending.asked, c.view.Received)
 	return c.pending.headSize
 }

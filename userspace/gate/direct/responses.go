@@ -65,6 +65,14 @@ func (r *responses) endless() bool { return r.scanner.Body.Endless() }
 // mustWait reports whether a further request cannot be followed before an answer.
 func (r *responses) mustWait() bool { return r.open == maxOpen || r.upgrading }
 
+// awaited returns how many requests are known to wait for their response's head.
+func (r *responses) awaited() uint64 {
+	if r.open > 0 && !r.scanner.Body.Done() {
+		return uint64(r.open) - 1
+	}
+	return uint64(r.open)
+}
+
 // wanted returns the first byte of which a copy is needed.
 func (r *responses) wanted() uint32 { return r.heard + uint32(min(r.scanner.Body.Opaque(), maxRun)) }
 

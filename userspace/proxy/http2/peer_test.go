@@ -39,6 +39,7 @@ var problem = `{"title":"Too Many Requests"}` + strings.Repeat(" ", 271)
 
 // testGuard refuses the paths that begin with /no.
 type testGuard struct {
+	places                      atomic.Int64
 	allowance, resets, reserved atomic.Int64
 
 	mu      sync.Mutex
@@ -53,15 +54,18 @@ func newGuard() *testGuard {
 	return g
 }
 
-func (g *testGuard) Charge(r Request) *Refusal {
+func (g *testGuard) Charge(r Request) (Place, *Refusal) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.charged = append(g.charged, r)
 	if !strings.HasPrefix(r.Path, "/no") {
-		return nil
+		g.places.Add(1)
+		return g, nil
 	}
-	return &Refusal{Problem: []byte(problem), Detail: "100% spent", RetryAfter: 1500 * time.Millisecond, TraceSpent: !r.Trace.IsZero()}
+	return nil, &Refusal{Problem: []byte(problem), Detail: "100% spent", RetryAfter: 1500 * time.Millisecond, TraceSpent: !r.Trace.IsZero()}
 }
+
+func (g *testGuard) Return() { g.places.Add(-1) }
 
 func (g *testGuard) Reserve(n int) bool {
 	if g.reserved.Add(int64(n)) > g.allowance.Load() {

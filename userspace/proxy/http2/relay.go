@@ -63,8 +63,9 @@ type Conn interface {
 
 // A Guard stands for the function whose connection is relayed.
 type Guard interface {
-	// Charge returns nil if the request may be forwarded.
-	Charge(Request) *Refusal
+	// Charge returns no Refusal if the request may be forwarded. Only then may it
+	// return a Place.
+	Charge(Request) (Place, *Refusal)
 	// Reserve and Release account for memory beyond that of an idle connection.
 	Reserve(bytes int) bool
 	Release(bytes int)
@@ -73,6 +74,9 @@ type Guard interface {
 	AllowReset() bool
 	CountLimit(name string)
 }
+
+// A Place is what a request holds until its first HEADERS come back, or never will.
+type Place interface{ Return() }
 
 // A Request is what the relay reads of a stream's head.
 type Request struct {
@@ -131,6 +135,7 @@ func (r *Relay) Run() error {
 
 	r.mu.Lock()
 	r.clientGone = true
+	r.streams.abandon()
 	r.changed.Broadcast()
 	r.mu.Unlock()
 	err = errors.Join(err, <-responses)

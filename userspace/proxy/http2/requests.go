@@ -174,7 +174,7 @@ func (s *requestSide) streamFrame(h http2.FrameHeader, raw []byte) error {
 	case h.Type == http2.FrameData && h.Flags.Has(http2.FlagDataEndStream):
 		s.streams.advance(h.StreamID, requestEnded)
 	case h.Type == http2.FrameRSTStream && open:
-		delete(s.streams.open, h.StreamID)
+		s.streams.close(h.StreamID)
 		if state&responseBegun == 0 && !s.guard.AllowReset() {
 			s.guard.CountLimit(LimitResets)
 			return violation{http2.ErrCodeEnhanceYourCalm, "too many streams were reset before their answer"}
@@ -237,13 +237,14 @@ func (s *requestSide) admit(id uint32) (bool, error) {
 	s.streams.last = id
 	s.streams.open[id] = 0
 	s.mu.Unlock()
-	refusal := s.guard.Charge(s.head.request) // may wait for the shared store
+	place, refusal := s.guard.Charge(s.head.request) // may wait for the shared store
 	s.mu.Lock()
 
 	if refusal != nil {
 		delete(s.streams.open, id)
 		return false, s.refuseLocked(id, &s.head, refusal)
 	}
+	s.streams.hold(id, place)
 	if s.head.endStream {
 		s.streams.advance(id, requestEnded)
 	}

@@ -36,6 +36,7 @@ func (r *Relay) relayResponses() error {
 	}
 	r.mu.Lock()
 	ending := r.ending
+	r.streams.abandon()
 	r.mu.Unlock()
 	if errors.Is(err, io.EOF) || ending && errors.Is(err, os.ErrDeadlineExceeded) {
 		err = nil
@@ -176,7 +177,7 @@ func (s *responseSide) control(h http2.FrameHeader, raw []byte) (err error) {
 
 	switch h.Type {
 	case http2.FrameRSTStream:
-		delete(s.streams.open, h.StreamID)
+		s.streams.close(h.StreamID)
 	case http2.FrameHeaders:
 		if h.Flags.Has(http2.FlagHeadersEndStream) {
 			s.endsWithBlock = h.StreamID

@@ -1,7 +1,5 @@
 package http2
 
-import "maps"
-
 // streamCost is about what a map spends on one open stream.
 const streamCost = 32
 
@@ -21,6 +19,44 @@ type streamTable struct {
 	last, limit uint32
 	// reserved covers the table at its largest, since a map never shrinks.
 	reserved int
+
+	places    map[uint32]Place // of open streams whose response has not begun
+	abandoned bool             // one direction has ended, so no stream keeps a place
+}
+
+// hold keeps a stream's place, which may be nil, for as long as the stream waits.
+func (t *streamTable) hold(id uint32, place Place) {
+	if place == nil {
+		return
+	}
+	if state, open := t.open[id]; !open || state&responseBegun != 0 || t.abandoned {
+		place.Return()
+		return
+	}
+	if t.places == nil {
+		t.places = make(map[uint32]Place)
+	}
+	t.places[id] = place
+}
+
+func (t *streamTable) returnPlace(id uint32) {
+	if place := t.places[id]; place != nil {
+		delete(t.places, id)
+		place.Return()
+	}
+}
+
+// abandon returns the places of all streams, later ones included.
+func (t *streamTable) abandon() {
+	t.abandoned = true
+	for id := range t.places {
+		t.returnPlace(id)
+	}
+}
+
+func (t *streamTable) close(id uint32) {
+	delete(t.open, id)
+	t.returnPlace(id)
 }
 
 // makeRoom reports whether the function can afford one more stream.
@@ -37,6 +73,9 @@ func (t *streamTable) makeRoom(guard Guard) bool {
 
 // advance adds to the state of a stream, and forgets it once it has closed.
 func (t *streamTable) advance(id uint32, add streamState) {
+	if add != requestEnded {
+		t.returnPlace(id)
+	}
 	state, ok := t.open[id]
 	switch state |= add; {
 	case state&requestEnded != 0 && state&responseEnded != 0:
@@ -51,7 +90,11 @@ func (t *streamTable) advance(id uint32, add streamState) {
 func (t *streamTable) lowerLimit(limit uint32) {
 	if limit < t.limit {
 		t.limit = limit
-		maps.DeleteFunc(t.open, func(id uint32, _ streamState) bool { return isClients(id) && id > limit })
+		for id := range t.open {
+			if isClients(id) && id > limit {
+				t.close(id)
+			}
+		}
 	}
 }
 
