@@ -233,6 +233,11 @@ func lineOf(node ast.Node) int {
 
 func (v value) present() bool { return v.node != nil && v.doc.err == nil }
 
+func (v value) isScalar() bool {
+	_, ok := v.node.(ast.ScalarNode)
+	return ok
+}
+
 func (v value) fail(format string, args ...any) { v.doc.fail(v.line, format, args...) }
 
 // text returns a scalar as it was written, so that the label 1.10 stays "1.10"

@@ -45,7 +45,6 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 		Key:            readName(f["key"]),
 		Priority:       readPriority(f["priority"]),
 		Observe:        readChoice(f["mode"], "enforce", "observe"),
-		ReceivedTraces: readChoice(f["traces"], "any", "received"),
 		IgnoreArrivals: readChoice(f["arrivals"], "charge", "ignore"),
 		DenyWhenDown:   readChoice(f["onAgentDown"], "allow", "deny"),
 	}
@@ -62,6 +61,7 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	}
 	p.readDestinations(f["skip"], f["only"])
 	p.readTLS(f["tls"])
+	p.readTracing(f["traces"], f["traceHeaders"])
 
 	var patterns []*regexp.Regexp
 	for _, item := range f["rules"].list(MaxRules) {
@@ -96,6 +96,7 @@ func readRule(v value) (Rule, *regexp.Regexp) {
 		TTL:     readTTL(f["ttl"]),
 		Counter: readName(f["counter"]),
 		Budget:  readBudget(f["budget"]),
+		Per:     readPer(f["per"], pattern),
 		Line:    v.line,
 	}, pattern
 }
@@ -156,10 +157,11 @@ func readBudget(v value) Budget {
 		v.fail(`budget.global is missing; add the untraced requests allowed, such as "global: 50" or "global: unlimited"`)
 	}
 	return Budget{
-		Local:    readLimit(f["local"]),
-		Global:   readLimit(f["global"]),
-		Total:    readLimit(f["total"]),
-		Lifetime: readLimit(f["lifetime"]),
+		Local:      readLimit(f["local"]),
+		Global:     readLimit(f["global"]),
+		Total:      readLimit(f["total"]),
+		Lifetime:   readLimit(f["lifetime"]),
+		Concurrent: readLimit(f["concurrent"]),
 	}
 }
 

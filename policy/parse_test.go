@@ -51,26 +51,36 @@ func TestStoredFiles(t *testing.T) {
 	for name, want := range map[string]Policy{
 		"edge-runtime.json": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout"},
-			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited}}},
+			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}}},
 			Skip:  Destinations{Ports: []uint16{22, 25, 53, 465, 587, 3306, 5432, 6379, 9092, 11211, 27017}},
 		},
 		"every-field.yaml": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout", `/system.slice/fn\x2d*.service`},
 			Priority: -5, Observe: true, ReceivedTraces: true, IgnoreArrivals: true, DenyWhenDown: true,
 			Rules: []Rule{
-				{Matches: `^https://api\.example\.com/`, TTL: 5 * time.Minute, Counter: "api", Budget: Budget{0, Unlimited, 1000, 100}},
-				{Matches: ".*", TTL: 1500 * time.Millisecond, Budget: Budget{20, 50, Unlimited, Unlimited}},
+				{Matches: `^https://api\.example\.com/`, TTL: 5 * time.Minute, Counter: "api", Budget: Budget{0, Unlimited, 1000, 100, Unlimited}},
+				{Matches: ".*", TTL: 1500 * time.Millisecond, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}},
 			},
 			Skip:    Destinations{Ports: []uint16{4317}, CIDRs: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16"), netip.MustParsePrefix("192.0.2.1/32")}},
 			Only:    Destinations{Ports: []uint16{80, 443}, CIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/8")}},
 			Inspect: []string{"api.example.com", "*.fn.example.com", "10.0.0.7"},
+		},
+		"shared-process.yaml": {
+			Key: "runtime", Cgroups: []string{"/runtime"},
+			ReceivedTraces: true, InheritedTraces: true, TraceHeaders: []string{"sentry-trace", "x-b3-traceid"},
+			Rules: []Rule{
+				{Matches: "/v1/(?P<name>[^/]+)", TTL: time.Minute, Per: Per{Group: "name"}, Budget: Budget{20, 50, Unlimited, Unlimited, 10}},
+				{Matches: "/v2/", TTL: time.Minute, Per: Per{Baggage: "tenantId"}, Budget: Budget{20, 50, Unlimited, Unlimited, 0}},
+				{Matches: ".*", TTL: time.Minute, Per: Per{Header: "x-tenant"}, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}},
+			},
+			Skip: Destinations{Ports: defaultSkipPorts},
 		},
 		"pods.yaml": {
 			Pods: &PodSelector{
 				Namespace: "team-*", Labels: map[string]string{"tier": "function", "version": "1.10", "guarded": "true"},
 				Containers: []string{"app", "worker"}, KeyLabel: "app.kubernetes.io/name",
 			},
-			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited}}},
+			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}}},
 			Skip:  Destinations{Ports: defaultSkipPorts},
 		},
 	} {
@@ -183,7 +193,15 @@ var mistakes = []struct {
 	{"cgroup: /a\nkey: \"a\\nb\"\n", 2, "printable"},
 	{"cgroup: /a\nmode: audit\n", 2, "write enforce or observe"},
 	{"cgroup: /a\narrivals: off\n", 2, "write charge or ignore"},
-	{"cgroup: /a\ntraces: true\n", 2, "write any or received"},
+	{"cgroup: /a\ntraces: true\n", 2, "write any, received or inherited"},
+	{"cgroup: /a\ntraceHeaders: [x-request-id]\n", 2, "write one of b3, "},
+	{"cgroup: /a\ntraceHeaders: [Traceparent]\n", 2, "always read"},
+	{"cgroup: /a\ntraceHeaders: b3, sentry-trace\n", 2, "write a list"},
+	{ruleWith("x", "1", someBudget) + "    per: x-tenant\n", 6, "write one of {header: NAME}"},
+	{ruleWith("x", "1", someBudget) + "    per: {header: a, baggage: b}\n", 6, "exactly one key"},
+	{ruleWith("x", "1", someBudget) + "    per: {header: 'x-tenant: a'}\n", 6, "the name alone"},
+	{ruleWith("(x)", "1", someBudget) + "    per: {group: fn}\n", 6, "put (?P<fn>...) around"},
+	{ruleWith("(", "1", someBudget) + "    per: {group: fn}\n", 3, "missing closing )"},
 	{"cgroup: /a\nonAgentDown: block\n", 2, "write allow or deny"},
 	{"cgroup: /a\npriority: high\n", 2, "whole number"},
 	{"cgroup: /a\nskip: {ports: [0]}\n", 2, "not a port"},

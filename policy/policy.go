@@ -57,11 +57,13 @@ type Policy struct {
 	Observe bool // mode: observe
 	Rules   []Rule
 
-	Skip, Only     Destinations
-	Inspect        []string // lower-case names, "*.name" and addresses
-	ReceivedTraces bool     // traces: received
-	IgnoreArrivals bool     // arrivals: ignore
-	DenyWhenDown   bool     // onAgentDown: deny
+	Skip, Only      Destinations
+	Inspect         []string // lower-case names, "*.name" and addresses
+	ReceivedTraces  bool     // traces: received, or inherited
+	InheritedTraces bool     // traces: inherited
+	TraceHeaders    []string // in lower case, in the file's order, without repeats
+	IgnoreArrivals  bool     // arrivals: ignore
+	DenyWhenDown    bool     // onAgentDown: deny
 
 	matcher       matcher
 	selectorLines []int // one for each of Cgroups, or one for Pods
@@ -89,15 +91,27 @@ type Rule struct {
 	TTL     time.Duration
 	Counter string // empty: the default, [Selection.Scope]
 	Budget  Budget
+	Per     Per
 	Line    int
 }
 
-// A Budget holds a rule's four limits. Each is 0 or more, or [Unlimited].
+// Per says what splits a rule's global, total and concurrent budgets. At most
+// one field is set, and the zero Per splits nothing.
+type Per struct {
+	Header  string // a request header's name, in lower case
+	Baggage string // a key of the W3C baggage header
+	Group   string // a named group that [Rule.Matches] is known to have
+}
+
+// A Budget holds a rule's limits. Each is 0 or more, or [Unlimited].
 type Budget struct {
 	Local    int64 // per trace and window
 	Global   int64 // untraced, per function and window
 	Total    int64 // traced or not, per function and window
 	Lifetime int64 // per trace, with no reset
+	// Concurrent is the most calls of a function, on one node, that may wait
+	// for their response's head. It has no window.
+	Concurrent int64
 }
 
 // An Error is a fault in a policy file. Its message says how to fix it.

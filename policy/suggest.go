@@ -7,9 +7,10 @@ import (
 
 // The keys of each mapping in a policy file.
 var (
-	policyKeys      = []string{"key", "cgroup", "pods", "priority", "mode", "rules", "skip", "only", "tls", "traces", "arrivals", "onAgentDown", "$schema"}
-	ruleKeys        = []string{"matches", "ttl", "budget", "counter"}
-	budgetKeys      = []string{"local", "global", "total", "lifetime"}
+	policyKeys      = []string{"key", "cgroup", "pods", "priority", "mode", "rules", "skip", "only", "tls", "traces", "traceHeaders", "arrivals", "onAgentDown", "$schema"}
+	ruleKeys        = []string{"matches", "ttl", "budget", "counter", "per"}
+	budgetKeys      = []string{"local", "global", "total", "lifetime", "concurrent"}
+	perKeys         = []string{"header", "baggage", "group"}
 	podKeys         = []string{"namespace", "labels", "containers", "keyLabel"}
 	destinationKeys = []string{"ports", "cidrs"}
 	tlsKeys         = []string{"inspect"}
@@ -27,6 +28,7 @@ func suggestKey(key string, known []string) string {
 		{policyKeys, "at the top level"},
 		{ruleKeys, "in an entry of rules"},
 		{budgetKeys, "under a rule's budget"},
+		{perKeys, "under a rule's per"},
 		{podKeys, "under pods"},
 		{destinationKeys, "under skip or only"},
 		{tlsKeys, "under tls"},

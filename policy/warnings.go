@@ -69,7 +69,7 @@ var defaultPortPattern = regexp.MustCompile(`http(s\?)?://[^/]*:80/|https\??://[
 // spentByExemption returns the index of a limited rule that shares its counts
 // with rule, if rule itself limits nothing. Otherwise it returns -1.
 func (p *Policy) spentByExemption(rule Rule) int {
-	none := Budget{Unlimited, Unlimited, Unlimited, Unlimited}
+	none := Budget{Unlimited, Unlimited, Unlimited, Unlimited, Unlimited}
 	if rule.Budget != none {
 		return -1
 	}

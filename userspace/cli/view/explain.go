@@ -6,7 +6,9 @@ import (
 	"io"
 	"net/netip"
 	"net/url"
+	"regexp"
 	"strconv"
+	"strings"
 
 	"egress-guard/policy"
 )
@@ -65,10 +67,14 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 		{"global", "untraced, per function and window", rule.Budget.Global, true},
 		{"total", "per function and window", rule.Budget.Total, rule.Budget.Total != policy.Unlimited},
 		{"lifetime", "per trace, with no reset", rule.Budget.Lifetime, traced && rule.Budget.Lifetime != policy.Unlimited},
+		{"concurrent", "waiting for a response, per function and node", rule.Budget.Concurrent, rule.Budget.Concurrent != policy.Unlimited},
 	} {
 		if b.shown {
 			p.row("Budget:", b.name+" "+limitText(b.limit)+" ("+b.scope+")")
 		}
+	}
+	if rule.Per != (policy.Per{}) {
+		p.row("Per:", explainPer(rule, matched, hidden))
 	}
 	switch {
 	case hidden && traced:
@@ -79,6 +85,12 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 	if pol.ReceivedTraces && !hidden {
 		p.row("Traces:", "a trace id that the function did not receive counts as untraced")
 	}
+	if pol.InheritedTraces {
+		p.row("Inherited:", "a call that shows no trace counts against a trace that the function is serving")
+	}
+	if len(pol.TraceHeaders) > 0 && traced {
+		p.row("Trace from:", "traceparent, then "+strings.Join(pol.TraceHeaders, ", then "))
+	}
 	switch {
 	case pol.Observe:
 		p.row("Over budget:", "reported and forwarded (mode: observe)")
@@ -88,6 +100,26 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 		p.row("Over budget:", "refused with the TLS alert access_denied")
 	default:
 		p.row("Over budget:", "refused with 429")
+	}
+}
+
+// explainPer says whose global, total and concurrent budgets a request spends.
+func explainPer(rule *policy.Rule, matched []byte, hidden bool) string {
+	const split, shared = "global, total and concurrent are counted apart for ", "it shares one count with all requests that have no value"
+	switch per := rule.Per; {
+	case per.Group != "":
+		pattern := regexp.MustCompile(rule.Matches) // The policy was valid.
+		value := pattern.FindSubmatch(matched)[pattern.SubexpIndex(per.Group)]
+		if len(value) == 0 {
+			return fmt.Sprintf("the group %s is empty here, so %s", per.Group, shared)
+		}
+		return fmt.Sprintf("%seach value of the group %s, here %q", split, per.Group, value)
+	case hidden:
+		return "no header of this connection can be read, so " + shared
+	case per.Header != "":
+		return split + "each value of the header " + per.Header
+	default:
+		return split + "each value of the baggage key " + per.Baggage
 	}
 }
 
