@@ -15,6 +15,8 @@ type agent struct {
 	awaited    *decide.Decision
 	takeover   *Takeover
 	successors int
+	caller     *decide.Caller
+	parked     decide.Places // while conn is nil
 
 	charged map[int]bool // by the number of the exchange
 	counts  map[decide.Protocol]int
@@ -41,6 +43,7 @@ func (w *world) readRing() {
 		w.conn = new(w.begin(w.next, w.needs.Wanted))
 	default:
 		w.conn = new(Load(w.next, w.notes, r.view))
+		w.conn.Places = w.parked.Take()
 	}
 	events := [...]func(Host, packet.Segment, View){w.conn.Sent, w.conn.Acked, w.conn.Heard, w.conn.Withheld}
 	events[r.kind](w, s, r.view)
@@ -52,6 +55,7 @@ func (w *world) readRing() {
 func (w *world) commit() {
 	c := w.conn
 	w.noteGuess(c)
+	w.checkPlaces(c)
 	w.next, w.needs, w.notes, w.begin = c.Next, c.Needs(), c.Notes(), nil
 	switch {
 	case c.Phase > Frozen:
@@ -60,7 +64,7 @@ func (w *world) commit() {
 	case c.Phase == Frozen && w.takeover == nil:
 		w.takeover = new(c.Takeover())
 	case !c.Busy():
-		w.conn = nil
+		w.conn, w.parked = nil, c.Places.Take()
 	}
 	for _, frame := range w.released {
 		w.letOut(w.spanOf(&w.function, &w.server, parse(frame, 0)))
@@ -88,6 +92,7 @@ func (w *world) giveUp() {
 func (w *world) handOver() {
 	if c := w.conn; c != nil && c.Phase != Frozen && c.Phase != Deciding && c.refusal == nil && w.successors < 3 {
 		w.successors++
+		c.Places.ReturnAll()
 		w.Thaw()
 		w.deprived = w.deprived || c.responses.busy()
 		w.conn = nil
@@ -107,6 +112,8 @@ func (w *world) Decide(call Call) (decide.Decision, bool) {
 	decision := decide.Decision{Outcome: decide.Allowed, Limit: int64(number)}
 	if w.exchanges[number].refused {
 		decision.Outcome = decide.Refused
+	} else if !call.TLS {
+		decision.Place = w.takePlace()
 	}
 	if w.chance(w.slowStore) {
 		w.awaited = &decision

@@ -207,6 +207,9 @@ func newScene(t *testing.T, upgraded bool) *scene {
 		client.Close()
 		server.Close()
 		<-s.done
+		if n := s.guard.places.Load(); n != 0 {
+			t.Errorf("%d places are not returned", n)
+		}
 		if n := s.guard.reserved.Load(); n != 0 {
 			t.Errorf("%d bytes stay reserved", n)
 		}
