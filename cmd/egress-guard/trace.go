@@ -55,6 +55,7 @@ func traceFunction(cmd *cobra.Command, client admin.Client, name string, asJSON 
 	if err != nil {
 		return err
 	}
+	status.Functions = view.WithValues(status.Functions)
 	function, found := functionNamed(status, name)
 	if !found {
 		return fmt.Errorf("%w; nor is it a function; 'egress-guard top' lists the functions and the hottest traces", notAnID)

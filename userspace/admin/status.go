@@ -113,6 +113,27 @@ type Stats struct {
 	Unread []UnreadHost `json:"unreadHosts,omitempty"`
 	// Paths has what it has lately called with global or total half spent or more.
 	Paths []Path `json:"paths,omitempty"`
+	// Values has the values of "per" that have been refused most, or are busiest.
+	Values []Value `json:"values,omitempty"`
+	// Untraced says why its calls have lately counted as untraced, if that is known.
+	Untraced Untraced `json:"untraced,omitzero"`
+}
+
+// A Value counts the requests of one of the parts into which "per" splits a function.
+type Value struct {
+	Function    string   `json:"function"` // key/value
+	Allowed     uint64   `json:"allowed"`
+	Refused     uint64   `json:"refused"`
+	WouldRefuse uint64   `json:"wouldRefuse"`
+	Budgets     []Budget `json:"budgets,omitempty"`
+}
+
+// Untraced has the causes of a function's untraced calls that an operator can fix.
+type Untraced struct {
+	// Header is a tracing header that they carry, and that traceHeaders does not list.
+	Header string `json:"header,omitempty"`
+	// DropsTraces says that the function receives traces, and passes none on.
+	DropsTraces bool `json:"dropsTraces,omitempty"`
 }
 
 // An UnreadHost is a server name or an address, with its port unless that is 443.

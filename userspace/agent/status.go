@@ -110,9 +110,12 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 	stats := admin.Stats{
 		Function: s.Function, Allowed: s.Allowed, Refused: s.Refused, WouldRefuse: s.WouldRefuse,
 		Unmatched: s.Unmatched, MadeUp: s.MadeUp, Connections: s.Connections, Limits: s.Limits,
+		Budgets: describeBudgets(s.Budgets), Untraced: admin.Untraced(s.Untraced),
 	}
-	for _, budget := range s.Budgets {
-		stats.Budgets = append(stats.Budgets, admin.Budget(budget))
+	for _, v := range s.Values {
+		stats.Values = append(stats.Values, admin.Value{
+			Function: v.Function, Allowed: v.Allowed, Refused: v.Refused, WouldRefuse: v.WouldRefuse, Budgets: describeBudgets(v.Budgets),
+		})
 	}
 	for _, host := range s.Unread {
 		stats.Unread = append(stats.Unread, admin.UnreadHost{Host: host.Host, SentBytes: host.Bytes})
@@ -121,6 +124,13 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 		stats.Paths = append(stats.Paths, admin.Path(path))
 	}
 	return stats
+}
+
+func describeBudgets(budgets []decide.BudgetStats) (described []admin.Budget) {
+	for _, budget := range budgets {
+		described = append(described, admin.Budget(budget))
+	}
+	return described
 }
 
 // noteScan logs the functions that have become unguarded, and drops the

@@ -7,6 +7,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -14,6 +15,7 @@ import (
 type Arrival struct {
 	Trace        trace.ID // zero: none
 	Host, Target []byte
+	Fields       header.Fields
 	// Local says that it came from an address of the function's own network
 	// namespace, as it does from a sidecar.
 	Local bool
@@ -77,7 +79,9 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 	path := pathOf(a.Target)
 	url := append(append(buffer[:0], call.origin...), path[:min(len(path), callgraph.MaxURLLen)]...)
 	d := Decision{Function: call.from.Function, Trace: a.Trace}
-	g.charge(&d, &charge, request{from: call.from, rule: call.rule, url: url, callee: callee.Function, unstoppable: !a.Held})
+	value := g.valueOf(call.from, call.rule, url, a.Fields)
+	value.apply(&d, &charge)
+	g.charge(&d, &charge, request{from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unstoppable: !a.Held})
 	return d
 }
 

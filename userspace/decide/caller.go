@@ -8,6 +8,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -94,9 +95,24 @@ func (c *Caller) MayWait(id trace.ID) bool {
 	return p != nil && (c.guard.options.Remote || p.ReceivedTraces && !id.IsZero())
 }
 
-// Decide charges one request, given its normalised URL and its trace, which is
-// zero if it has none. It may block on the shared store, up to its deadline.
+// TraceOf returns the trace of a request that the caller sends or receives: parent,
+// which its traceparent names, or else what one of the policy's traceHeaders does.
+func (c *Caller) TraceOf(parent trace.ID, fields header.Fields) trace.ID {
+	p := c.binding.Load().Policy
+	if p == nil || !parent.IsZero() {
+		return parent
+	}
+	return trace.From(fields, p.TraceHeaders)
+}
+
+// Decide is [Caller.DecideRequest] for a call whose header fields are not known.
 func (c *Caller) Decide(url []byte, id trace.ID) Decision {
+	return c.DecideRequest(url, id, header.Fields{})
+}
+
+// DecideRequest charges one request, given its normalised URL and its trace, which is
+// zero if it has none. It may block on the shared store, up to its deadline.
+func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) Decision {
 	b := c.binding.Load()
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
 	var rule *policy.Rule
@@ -117,13 +133,15 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 	}
 
 	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget, Totalled: b.totalled}
+	value := g.valueOf(b, rule, url, fields)
+	value.apply(&d, &charge)
 	switch {
 	case paidFor: // its trace was charged on arrival, which leaves only the total
 		charge.Trace, charge.Except = trace.ID{}, Global
 	case b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id):
 		d.MadeUp, charge.Trace = true, trace.ID{}
 	}
-	g.charge(&d, &charge, request{from: b, rule: rule, url: url, prompt: prompt})
+	g.charge(&d, &charge, request{from: b, rule: rule, url: url, fields: fields, value: value, prompt: prompt})
 	if traced && d.Forward() {
 		g.sightings.vouch(b, rule, id, at)
 	}

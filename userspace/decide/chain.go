@@ -18,6 +18,9 @@ func (g *Guard) recordCall(r request, d *Decision, v *limiter.Verdict) {
 		// Any trace id in the log can be looked up.
 		Notable: v.First,
 	}
+	if r.value != nil {
+		call.Name = r.value.name
+	}
 	switch {
 	case !v.Allowed:
 		call.Spent, call.Limit, call.RetryAfter = d.Budget.String(), d.Limit, d.RetryAfter

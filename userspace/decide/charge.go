@@ -6,6 +6,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/header"
 )
 
 // A request is a call that has matched a rule, as it leaves or as it arrives.
@@ -13,6 +14,8 @@ type request struct {
 	from   *binding
 	rule   *policy.Rule
 	url    []byte
+	fields header.Fields
+	value  *value // of the rule's "per", or nil
 	prompt callgraph.Prompt
 	// callee is the function that it has arrived at, if that is where it is charged.
 	callee string
@@ -34,6 +37,12 @@ func (g *Guard) charge(d *Decision, charge *limiter.Charge, r request) {
 	}
 	f := r.from.function
 	f.count(d, charge, &v)
+	if r.value != nil {
+		r.value.count(d, charge, &v)
+	}
+	if d.Trace.IsZero() && isSampled(v.Demand[Global]) {
+		g.sightings.explainUntraced(r.from.party, r.fields)
+	}
 	if halfSpent(charge, &v, Global) || halfSpent(charge, &v, Total) {
 		f.paths.Add(r.url, !v.Allowed, time.Now())
 	}

@@ -46,7 +46,8 @@ type Decision struct {
 	Limit  int64
 	// RetryAfter is the time until Budget resets; a lifetime budget has none.
 	RetryAfter time.Duration
-	Function   string
+	// Function is the function's key, or key/value under a rule with "per".
+	Function string
 	// Trace is the id that the request carried, however it was charged.
 	Trace trace.ID
 	// MadeUp says that the request was charged as untraced because its trace

@@ -23,7 +23,8 @@ type function struct {
 	budgets     [limiter.Budgets]usage
 	reserved    atomic.Int64
 	// paths has the calls that found global or total at least half spent.
-	paths callgraph.Paths
+	paths  callgraph.Paths
+	values values
 
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64
@@ -75,10 +76,15 @@ func (f *function) hitLimit(name string, now time.Time) (count uint64, due bool)
 // usageBounds are the histogram's buckets, as demand over limit.
 var usageBounds = [...]float64{0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10}
 
-// usage is how one function has used one kind of budget, over all its rules.
-type usage struct {
+// A level is how far one kind of budget has been used, over all rules.
+type level struct {
 	peak, latest, limit atomic.Int64
 	refusals            atomic.Uint64
+}
+
+// usage is a function's level of a budget, and how full its ended windows were.
+type usage struct {
+	level
 
 	mu      sync.Mutex
 	windows histogram
@@ -90,16 +96,16 @@ type histogram struct {
 }
 
 // note records the demand that a request found in its window.
-func (u *usage) note(demand, limit int64) {
+func (l *level) note(demand, limit int64) {
 	// Loads first: these seldom change, and a store costs far more.
-	if u.limit.Load() != limit {
-		u.limit.Store(limit)
+	if l.limit.Load() != limit {
+		l.limit.Store(limit)
 	}
-	if u.latest.Load() != demand {
-		u.latest.Store(demand)
+	if l.latest.Load() != demand {
+		l.latest.Store(demand)
 	}
-	for peak := u.peak.Load(); demand > peak && !u.peak.CompareAndSwap(peak, demand); {
-		peak = u.peak.Load()
+	for peak := l.peak.Load(); demand > peak && !l.peak.CompareAndSwap(peak, demand); {
+		peak = l.peak.Load()
 	}
 }
 

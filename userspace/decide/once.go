@@ -210,6 +210,7 @@ func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at addr
 	if seen == nil || !seen.received() {
 		return callgraph.Unprompted, false
 	}
+	from.party.untraced.notePassedOn(seen.receivedAt)
 	if at.leaf != 0 && at.leaf == seen.address.leaf {
 		prompt = callgraph.SamePath
 	}

@@ -46,6 +46,8 @@ type partyKey struct{ function, scope string }
 
 // A party is a function within one tenant. It exists while a Caller is bound to it.
 type party struct {
+	untraced untracedCalls
+
 	partyKey
 	callers    int
 	latest     *binding

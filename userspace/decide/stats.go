@@ -27,6 +27,9 @@ type FunctionStats struct {
 	Unread []UnreadStats
 	// Paths has what it has lately called with global or total half spent or more.
 	Paths []callgraph.Path
+	// Values has the values of "per" that have been refused most, or are busiest.
+	Values   []ValueStats
+	Untraced UntracedStats
 }
 
 // BudgetStats is a function's use of one kind of budget, over all its rules.
@@ -45,10 +48,11 @@ type BudgetStats struct {
 
 // Stats returns the statistics of each function, in order of name.
 func (g *Guard) Stats() []FunctionStats {
-	functions, unread := g.list(), g.sightings.unreadStats()
+	functions, unread, untraced := g.list(), g.sightings.unreadStats(), g.sightings.untracedStats()
 	stats := make([]FunctionStats, len(functions))
 	for i, f := range functions {
 		stats[i] = f.stats()
+		stats[i].Untraced = untraced[f.name]
 		stats[i].Unread = unread[f.name]
 	}
 	slices.SortFunc(stats, func(a, b FunctionStats) int { return cmp.Compare(a.Function, b.Function) })
@@ -71,6 +75,7 @@ func (f *function) stats() FunctionStats {
 		MadeUp:      f.madeUp.Load(),
 		Connections: make(map[string]uint64),
 		Limits:      f.limitCounts(),
+		Values:      f.values.stats(time.Now()),
 		Paths:       f.paths.Busiest(time.Now()),
 	}
 	for p := range f.connections {
@@ -79,10 +84,7 @@ func (f *function) stats() FunctionStats {
 		}
 	}
 	for b := range f.budgets {
-		if u := &f.budgets[b]; u.peak.Load() > 0 {
-			s.Budgets = append(s.Budgets,
-				BudgetStats{Budget(b).String(), u.peak.Load(), u.latest.Load(), u.limit.Load(), u.refusals.Load()})
-		}
+		s.Budgets = f.budgets[b].appendStats(s.Budgets, Budget(b))
 	}
 	return s
 }

@@ -155,13 +155,14 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 		host = []byte(c.latest.Dialled().Dst.String())
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
-	if !c.caller.MayWait(call.Trace) {
-		return c.caller.Decide(g.url, call.Trace), true
+	id := c.caller.TraceOf(call.Trace, call.Fields)
+	if !c.caller.MayWait(id) {
+		return c.caller.DecideRequest(g.url, id, call.Fields), true
 	}
 
-	caller, url, id := c.caller, bytes.Clone(g.url), call.Trace
+	caller, url, fields := c.caller, bytes.Clone(g.url), call.Fields.Clone()
 	g.errands.Go(func() {
-		decision := caller.Decide(url, id)
+		decision := caller.DecideRequest(url, id, fields)
 		g.report(c, func() { c.Decided(c, decision) })
 	})
 	return decide.Decision{}, false

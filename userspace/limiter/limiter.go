@@ -51,13 +51,16 @@ type Counter struct {
 	Name string
 	// Scope keeps tenants' traces apart under the default counter. It does not
 	// split a named counter, nor a function's own budgets.
-	Scope   string
+	Scope string
+	// Value splits a function's own budgets, under a rule with "per".
+	Value   string
 	TTL     time.Duration
 	Observe bool
 }
 
 // ForTraces returns c without what does not bear on a trace's counts.
 func (c Counter) ForTraces() Counter {
+	c.Value = ""
 	if c.Name != "" {
 		c.Scope = ""
 	}

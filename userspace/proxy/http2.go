@@ -73,7 +73,7 @@ func (g *streamGuard) Charge(req http2.Request) *http2.Refusal {
 	url := scratch.Get().(*[]byte)
 	defer scratch.Put(url)
 	*url = policy.AppendURL((*url)[:0], g.scheme, []byte(req.Authority), []byte(req.Path))
-	d := g.Decide(*url, req.Trace)
+	d := g.DecideRequest(*url, g.TraceOf(req.Trace, req.Fields), req.Fields)
 	if d.Forward() {
 		return nil
 	}

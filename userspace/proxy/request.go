@@ -108,7 +108,8 @@ func (s *session) decide(req *http1.Request) decide.Decision {
 	}
 	url := s.url(req.Host, req.Target)
 	defer scratch.Put(url)
-	return s.conn.caller.Decide(*url, req.Trace)
+	caller := s.conn.caller
+	return caller.DecideRequest(*url, caller.TraceOf(req.Trace, req.Fields), req.Fields)
 }
 
 func (s *session) enforces(host, target []byte) bool {

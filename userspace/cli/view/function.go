@@ -53,8 +53,12 @@ type FunctionCalls struct {
 // NewFunctionCalls joins a function's status to those of the traces that it is in.
 func NewFunctionCalls(f admin.Function, traces []admin.Trace) FunctionCalls {
 	calls := FunctionCalls{Function: f.Name, Budgets: f.Stats.Budgets, Paths: f.Stats.Paths, Unread: f.Stats.Unread}
+	names := []string{f.Name}
+	for _, v := range f.Stats.Values {
+		names = append(names, v.Function)
+	}
 	for _, r := range traces {
-		if slices.ContainsFunc(r.Steps, func(s admin.Step) bool { return s.Function == f.Name || s.Callee == f.Name }) {
+		if slices.ContainsFunc(r.Steps, func(s admin.Step) bool { return slices.Contains(names, s.Function) || s.Callee == f.Name }) {
 			calls.Traces = append(calls.Traces, r)
 		}
 	}

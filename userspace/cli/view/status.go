@@ -136,6 +136,13 @@ func functionNotes(f admin.Function) []string {
 	if f.TracesFallback != "" {
 		all = append(all, "traces: received acts as any: "+f.TracesFallback)
 	}
+	if name := f.Stats.Untraced.Header; name != "" {
+		all = append(all, fmt.Sprintf("its calls count as untraced: they carry %s and no traceparent; add %[1]s to the policy's traceHeaders", name))
+	}
+	if f.Stats.Untraced.DropsTraces {
+		all = append(all, "its calls count as untraced: it receives traces and does not pass them on; "+
+			"turn propagation on as docs/handling-429.md shows, or set traces: inherited")
+	}
 	if f.EndsTLS {
 		all = append(all, "it ends TLS itself, so the calls that arrive over TLS cannot be read or charged there")
 	}

@@ -53,7 +53,7 @@ func NewTop(before, now Sample) Top {
 	earlier := map[string]TopFunction{}
 	// A new agent counts from zero.
 	if before.Status.Started.Equal(now.Status.Started) {
-		for _, f := range before.Status.Functions {
+		for _, f := range WithValues(before.Status.Functions) {
 			earlier[f.Name] = topFunction(f)
 		}
 	}
@@ -65,7 +65,7 @@ func NewTop(before, now Sample) Top {
 	}
 
 	top := Top{Time: now.Time, Functions: []TopFunction{}, Traces: now.Traces, status: now.Status}
-	for _, f := range now.Status.Functions {
+	for _, f := range WithValues(now.Status.Functions) {
 		row := topFunction(f)
 		row.RequestsPerSecond = rate(earlier[f.Name].Requests, row.Requests)
 		row.RefusalsPerSecond = rate(earlier[f.Name].Refusals, row.Refusals)

@@ -1,6 +1,7 @@
 package callgraph
 
 import (
+	"cmp"
 	"container/list"
 	"slices"
 	"strings"
@@ -32,6 +33,7 @@ type record struct {
 // A step is the calls of one function to one URL.
 type step struct {
 	source *Source
+	name   string // under which its calls are shown
 	target string
 	// merged says that the step stands for all URLs that begin with target.
 	merged         bool
@@ -58,7 +60,7 @@ func (r *record) add(source *Source, target []byte, call facts) {
 		}
 		r.caller, r.waiting = source.Function, 0
 	}
-	i := r.stepFor(source, target)
+	i := r.stepFor(source, call.name, target)
 	if i < 0 {
 		return
 	}
@@ -96,11 +98,11 @@ func (s *step) vote(function string) {
 // room. Paths often hold ids. So once half the steps are used, a new URL joins
 // the function's most similar one on that host, and the rest are kept for new
 // functions and hosts.
-func (r *record) stepFor(source *Source, target []byte) int {
+func (r *record) stepFor(source *Source, name string, target []byte) int {
 	nearest, shared := -1, 0
 	for i := range r.steps {
 		s := &r.steps[i]
-		if s.source.Function != source.Function {
+		if s.source.Function != source.Function || s.name != name {
 			continue
 		}
 		if s.target == string(target) || s.merged && len(target) >= len(s.target) && s.target == string(target[:len(s.target)]) {
@@ -118,7 +120,7 @@ func (r *record) stepFor(source *Source, target []byte) int {
 		s.target, s.merged = s.target[:shared], true
 		return nearest
 	case len(r.steps) < maxSteps:
-		r.steps = append(r.steps, step{source: source, target: string(target)})
+		r.steps = append(r.steps, step{source: source, name: name, target: string(target)})
 		return len(r.steps) - 1
 	}
 	return -1
@@ -148,7 +150,7 @@ func (r *record) update(c *Call, target []byte, now time.Time) {
 		return
 	}
 	r.stop = &Stop{
-		Function: c.Source.Function, URL: escape(string(target)),
+		Function: cmp.Or(c.Name, c.Source.Function), URL: escape(string(target)),
 		Budget: c.Spent, Limit: c.Limit, Observed: c.Observed, Time: now,
 	}
 	if c.RetryAfter > 0 {

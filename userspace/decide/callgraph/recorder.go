@@ -46,7 +46,9 @@ type Source struct {
 type Call struct {
 	Trace  trace.ID
 	Source *Source
-	URL    []byte // normalised; not kept
+	// Name is shown in place of the source's function, unless it is empty.
+	Name string
+	URL  []byte // normalised; not kept
 	// Callee is the function that the call has arrived at, if that is known.
 	Callee string
 	Prompt Prompt
@@ -143,11 +145,14 @@ func (r *Recorder) Record(c *Call) {
 // facts are what a step keeps of a call, beside its source and URL.
 type facts struct {
 	answer
+	name   string
 	over   bool
 	prompt Prompt
 }
 
-func (c *Call) facts() facts { return facts{answer{callee: c.Callee}, c.Spent != "", c.Prompt} }
+func (c *Call) facts() facts {
+	return facts{answer{callee: c.Callee}, cmp.Or(c.Name, c.Source.Function), c.Spent != "", c.Prompt}
+}
 
 func (c *Call) worthFollowing() bool {
 	return c.Notable || c.Requests >= followFrom || c.Requests > 1 && c.Limit >= 0 && 2*c.Requests >= c.Limit

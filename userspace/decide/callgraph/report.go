@@ -82,6 +82,10 @@ func (r *record) report(listens Listens) Report {
 		report.Steps = append(report.Steps, Step{s.source.Function, url, callees[i], s.requests, s.over})
 	}
 	report.summarise(r.steps)
+	// Callees are whole functions, so the shape had to be found among those.
+	for i, s := range r.steps {
+		report.Steps[i].Function = s.name
+	}
 	return report
 }
 

@@ -8,6 +8,7 @@ import (
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/linux/inject"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
 )
@@ -77,11 +78,19 @@ func (o *Observer) onSend(function uint32, s loader.Send) {
 	}
 }
 
-// identify returns the zero Identity if nothing is to be charged. For a cgroup that
-// the roster does not know yet, another of the function's stands in.
+// identify returns the zero Identity if nothing is to be charged.
 func (f *function) identify(cgroup uint64) functions.Identity {
+	if !f.observer.charges {
+		return functions.Identity{}
+	}
+	return f.lookUp(cgroup)
+}
+
+// lookUp lets another of the function's cgroups stand in for one that the roster
+// does not know yet.
+func (f *function) lookUp(cgroup uint64) functions.Identity {
 	o := f.observer
-	if !o.charges {
+	if o.charging.Roster == nil {
 		return functions.Identity{}
 	}
 	id, known := o.charging.Roster.Lookup(cgroup)
@@ -94,6 +103,14 @@ func (f *function) identify(cgroup uint64) functions.Identity {
 		}
 	}
 	return id
+}
+
+// otherTrace implements [host]. An agent that does not charge yet still keeps ids.
+func (f *function) otherTrace(cgroup uint64, fields header.Fields) trace.ID {
+	if caller := f.lookUp(cgroup).Caller; caller != nil {
+		return caller.TraceOf(trace.ID{}, fields)
+	}
+	return trace.ID{}
 }
 
 // mayWait implements [host].

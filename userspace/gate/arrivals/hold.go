@@ -7,6 +7,7 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
 )
@@ -21,6 +22,8 @@ const (
 
 // A host is what a ledger needs of the world. Its methods do not wait.
 type host interface {
+	// otherTrace returns the trace in one of the cgroup's traceHeaders, or the zero ID.
+	otherTrace(cgroup uint64, fields header.Fields) trace.ID
 	mayWait(cgroup uint64, id trace.ID) bool
 	decide(cgroup uint64, a decide.Arrival) decide.Decision
 	// decideLater calls then in its turn with the ledger's other events.
@@ -39,7 +42,7 @@ type call struct {
 	http2, spoilable bool
 }
 
-func (c *call) size() int { return callOverhead + len(c.Host) + len(c.Target) }
+func (c *call) size() int { return callOverhead + len(c.Host) + len(c.Target) + c.Fields.Size() }
 
 // hold is what waits on a connection. The reading runs ahead of the deciding, and
 // the segments are sent on as far as the first call that is not decided.
@@ -62,7 +65,7 @@ func (l *ledger) ask(f *flow, c call) {
 	if !c.Held && l.buffered+f.bytes > maxBuffered {
 		return // it has passed, and nothing slows its sender down
 	}
-	c.Host, c.Target = bytes.Clone(c.Host), bytes.Clone(c.Target)
+	c.Host, c.Target, c.Fields = bytes.Clone(c.Host), bytes.Clone(c.Target), c.Fields.Clone()
 	f.calls, f.bytes = append(f.calls, c), f.bytes+c.size()
 	if len(f.calls) == 1 {
 		l.askStore(f)

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/http1"
 	"egress-guard/userspace/wire/trace"
 )
@@ -20,6 +21,9 @@ const (
 	// maxParents is how much of a request's traceparent fields is read. One byte on
 	// the wire can stand for a field as large as the table.
 	maxParents = 512
+	// maxKeptFields is the decoded size of the fields that a policy can ask for. Those
+	// that do not fit are passed over.
+	maxKeptFields = 16 << 10
 
 	// These are entries of HPACK's static table, as a header block refers to them.
 	indexedScheme = 0x80 | 6 // ":scheme: http"
@@ -54,6 +58,8 @@ type fields struct {
 	authority, host, path string
 	parent                trace.Parent
 	parentBytes           int
+	kept                  []hpack.HeaderField
+	keptSize              int
 	schemeAt              int64 // the position of an indexedScheme, or 0
 }
 
@@ -66,6 +72,9 @@ func newFrames(prefaceSeen int) *frames {
 }
 
 func (f *fields) add(field hpack.HeaderField) {
+	if size := f.keptSize + int(field.Size()); size <= maxKeptFields {
+		f.kept, f.keptSize = append(f.kept, field), size
+	}
 	switch field.Name {
 	case ":method":
 		f.isRequest = true
@@ -174,9 +183,19 @@ func (f *frames) decode(fragment []byte) (int, error) {
 	return len(fragment), err
 }
 
+// reuse gives the next block the room of the last, unless that was unusually large.
+func (f *frames) reuse(kept []hpack.HeaderField) {
+	const usualFields = 64
+	if cap(kept) <= usualFields {
+		clear(kept)
+		f.fields.kept = kept[:0]
+	}
+}
+
 func (f *frames) endBlock(began int64, out findings) error {
 	block := f.fields
 	f.fields = fields{}
+	defer f.reuse(block.kept)
 	if err := f.decoder.Close(); err != nil || !block.isRequest {
 		return err // or else they were trailers
 	}
@@ -185,6 +204,7 @@ func (f *frames) endBlock(began int64, out findings) error {
 	}
 	f.text = append(append(f.text[:0], block.authority...), block.path...)
 	r := request{trace: block.parent.ID(), host: f.text[:len(block.authority)], target: f.text[len(block.authority):], http2: true}
+	r.fields = header.Decoded(block.kept)
 	if block.schemeAt != 0 && block.schemeAt >= began {
 		r.offset, r.spoilable = int(block.schemeAt-began), true
 	}

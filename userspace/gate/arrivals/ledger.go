@@ -114,6 +114,9 @@ func (l *ledger) request(r request) {
 		return // the function never gets it
 	}
 	l.requests++
+	if r.trace.IsZero() {
+		r.trace = l.host.otherTrace(f.key.Cgroup, r.fields)
+	}
 	if l.keepsIDs && !r.trace.IsZero() {
 		if l.ids.empty() {
 			l.doubts.dismiss(reasonUnixAndTCP)
@@ -127,7 +130,7 @@ func (l *ledger) request(r request) {
 	}
 
 	c := call{
-		Arrival: decide.Arrival{Trace: r.trace, Host: r.host, Target: r.target, Local: local, Held: f.withheld && !l.segment.Lapsed},
+		Arrival: decide.Arrival{Trace: r.trace, Host: r.host, Target: r.target, Fields: r.fields, Local: local, Held: f.withheld && !l.segment.Lapsed},
 		cut:     f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
 	}
 	if !r.http2 {

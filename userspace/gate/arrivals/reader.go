@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/http1"
 	"egress-guard/userspace/wire/trace"
 )
@@ -17,7 +18,8 @@ const (
 
 // A request is what has been read of a head. Its slices are valid only during the call.
 type request struct {
-	trace        trace.ID
+	trace        trace.ID // from traceparent
+	fields       header.Fields
 	host, target []byte
 	asked        http1.Asked
 	// offset is where, in the bytes in hand, it can be stopped: at the start of its
@@ -49,7 +51,7 @@ type reader struct {
 // buffered returns the memory that a head which has not ended may take.
 func (r *reader) buffered() int {
 	if r.frames != nil {
-		return min(r.frames.fields.size, 2*http1.MaxHead)
+		return min(r.frames.fields.size, 2*http1.MaxHead) + r.frames.fields.keptSize
 	}
 	return cap(r.head)
 }
@@ -130,7 +132,7 @@ func (r *reader) readHead(data []byte, offset int, out findings) (int, error) {
 	var parsed http1.Request
 	switch err := r.parser.Parse(head, &parsed); {
 	case err == nil:
-		out.request(request{trace: parsed.Trace, host: parsed.Host, target: parsed.Target, asked: parsed.Asked(), offset: offset})
+		out.request(request{trace: parsed.Trace, fields: parsed.Fields, host: parsed.Host, target: parsed.Target, asked: parsed.Asked(), offset: offset})
 		*r = reader{body: parsed.Body, offered: parsed.Upgrade}
 		return parsed.Len - before, nil
 	case !errors.Is(err, http1.ErrIncomplete):

@@ -17,6 +17,7 @@ package direct
 
 import (
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/http1"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
@@ -51,7 +52,8 @@ type Call struct {
 	TLS    bool
 	Host   []byte // empty if the call names none
 	Target []byte
-	Trace  trace.ID
+	Trace  trace.ID // from traceparent
+	Fields header.Fields
 }
 
 // View is what the function's socket knew when a segment was copied.

@@ -100,7 +100,7 @@ func (c *Conn) onRequest(h Host, req *http1.Request) int {
 		h.Count(decide.HTTP1)
 	}
 	c.pending = pending{headSize: req.Len, body: req.Body, asked: req.Asked()}
-	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace})
+	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace, Fields: req.Fields})
 }
 
 // onHello charges a TLS connection that is not inspected.

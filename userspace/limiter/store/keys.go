@@ -29,15 +29,19 @@ func functionOf(c *limiter.Charge) subject {
 	return subject{"function", url.QueryEscape(c.Function), c.Counter.ForFunctions()}
 }
 
-// key returns PREFIX:v1:KIND:{TAG}:MODE:TTL:SCOPE:COUNTER. Names are escaped, so
-// none can hold a separator or a brace.
+// key returns PREFIX:v1:KIND:{TAG}:MODE:TTL:SCOPE:COUNTER, and then :VALUE if there
+// is one. Names are escaped, so none can hold a separator or a brace.
 func (s subject) key(prefix string) string {
 	mode := "enforce"
 	if s.counter.Observe {
 		mode = "observe"
 	}
-	return prefix + ":" + formatVersion + ":" + s.kind + ":{" + s.tag + "}:" + mode + ":" + millis(s.counter.TTL) +
+	key := prefix + ":" + formatVersion + ":" + s.kind + ":{" + s.tag + "}:" + mode + ":" + millis(s.counter.TTL) +
 		":" + url.QueryEscape(s.counter.Scope) + ":" + url.QueryEscape(s.counter.Name)
+	if s.counter.Value != "" {
+		key += ":" + url.QueryEscape(s.counter.Value)
+	}
+	return key
 }
 
 // appendKeys appends the subject's key and, if it is observed, the enforced one.

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -61,8 +62,8 @@ func (h *head) reset() {
 }
 
 // read takes in the block that begins with a HEADERS frame, and decodes it.
-func (h *head) read(p *pipe, header http2.FrameHeader, raw []byte) error {
-	f, err := p.parse(header, raw)
+func (h *head) read(p *pipe, frame http2.FrameHeader, raw []byte) error {
+	f, err := p.parse(frame, raw)
 	if err != nil {
 		return err
 	}
@@ -84,7 +85,7 @@ func (h *head) read(p *pipe, header http2.FrameHeader, raw []byte) error {
 	if h.request.Authority == "" {
 		h.request.Authority = h.host
 	}
-	h.request.Trace = h.parent.ID()
+	h.request.Trace, h.request.Fields = h.parent.ID(), header.Decoded(h.fields)
 	return nil
 }
 
@@ -95,13 +96,13 @@ func (h *head) readContinuations(p *pipe, fragment []byte) error {
 		if err := h.grow(onWire); err != nil {
 			return err
 		}
-		header, raw, err := p.next() // the framer lets only CONTINUATION through
+		frame, raw, err := p.next() // the framer lets only CONTINUATION through
 		if err != nil {
 			return err
 		}
 		onWire += len(raw)
 		h.block = append(h.block, raw[frameHeaderLen:]...)
-		ended = header.Flags.Has(http2.FlagContinuationEndHeaders)
+		ended = frame.Flags.Has(http2.FlagContinuationEndHeaders)
 	}
 	return h.grow(len(h.block))
 }

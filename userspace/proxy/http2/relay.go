@@ -25,6 +25,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -77,7 +78,8 @@ type Guard interface {
 // A Request is what the relay reads of a stream's head.
 type Request struct {
 	Method, Authority, Path string
-	Trace                   trace.ID
+	Trace                   trace.ID      // from traceparent
+	Fields                  header.Fields // valid only during Charge
 }
 
 // A Relay serves one connection.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -12,8 +13,9 @@ type Request struct {
 	Len    int // of the head, with the empty lines before it
 	Method []byte
 	Target []byte
-	Host   []byte // empty if there is no Host field
-	Trace  trace.ID
+	Host   []byte   // empty if there is no Host field
+	Trace  trace.ID // from traceparent
+	Fields header.Fields
 	Body   Body
 
 	// Fault is the error that Parse would return, and is set only by ParseLenient.
@@ -39,6 +41,7 @@ type RequestParser struct {
 	stage   stage
 	scanned int32 // no byte before this needs another look
 	line    int32 // where the current line begins
+	fields  int32 // where the line after the request line begins, or 0
 
 	method, target, host span
 	otherHost            span
@@ -233,6 +236,7 @@ func (p *RequestParser) requestLine(buf []byte, line span) (simple bool, err err
 		p.note(errBareCR)
 	}
 	number := word[len("HTTP/"):]
+	p.fields = p.scanned
 	p.stage, p.http10 = inFields, len(number) != len("1.1") || string(number) < "1.1"
 	return false, nil
 }
@@ -338,6 +342,9 @@ func (p *RequestParser) finish(buf []byte, req *Request) {
 		Expect:  p.expect,
 		Upgrade: p.upgrade,
 		H2C:     p.h2c,
+	}
+	if p.stage == inFields {
+		req.Fields = header.Lines(buf[p.fields:p.line])
 	}
 	if p.fault != "" {
 		req.Fault = p.fault

@@ -5,6 +5,8 @@
 // that disagree. Repeated fields that name one trace are accepted, although
 // the W3C text drops them, because OpenTelemetry in Deno and Node sends the
 // field twice.
+//
+// [From] reads the headers of other tracing systems.
 package trace
 
 import (
