@@ -76,6 +76,11 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	if top.doc.err != nil {
 		return nil, top.doc.err
 	}
+	for i := range p.Rules {
+		if p.Rules[i].Per.Group != "" {
+			p.Rules[i].pattern = patterns[i]
+		}
+	}
 	p.matcher = newMatcher(patterns)
 	return p, nil
 }

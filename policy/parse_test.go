@@ -39,7 +39,7 @@ func meaning(p *Policy) Policy {
 	bare := *p
 	bare.File, bare.matcher, bare.selectorLines, bare.inspectLine, bare.Rules = "", matcher{}, nil, 0, nil
 	for _, rule := range p.Rules {
-		rule.Line = 0
+		rule.Line, rule.pattern = 0, nil
 		bare.Rules = append(bare.Rules, rule)
 	}
 	return bare

@@ -17,6 +17,7 @@ package policy
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -93,6 +94,8 @@ type Rule struct {
 	Budget  Budget
 	Per     Per
 	Line    int
+
+	pattern *regexp.Regexp // Matches, kept only for Per.Group
 }
 
 // Per says what splits a rule's global, total and concurrent budgets. At most

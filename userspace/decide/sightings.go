@@ -46,8 +46,6 @@ type partyKey struct{ function, scope string }
 
 // A party is a function within one tenant. It exists while a Caller is bound to it.
 type party struct {
-	untraced untracedCalls
-
 	partyKey
 	callers    int
 	latest     *binding
@@ -60,6 +58,8 @@ type party struct {
 	hosts []*unreadHost
 	// sentTurn is that of the last unread send that matched a rule.
 	sentTurn uint64
+
+	untraced untracedCalls
 }
 
 // A sighting is what one party has had to do with one trace.

@@ -8,6 +8,7 @@ import (
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy/http2"
 	"egress-guard/userspace/proxy/stream"
+	"egress-guard/userspace/wire/header"
 )
 
 // resets bounds how fast a function may open streams only to cancel them, which
@@ -66,14 +67,14 @@ type streamGuard struct {
 	scheme, authority string
 }
 
-func (g *streamGuard) Charge(req http2.Request) *http2.Refusal {
+func (g *streamGuard) Charge(req http2.Request, fields header.Fields) *http2.Refusal {
 	if req.Authority == "" {
 		req.Authority = g.authority
 	}
 	url := scratch.Get().(*[]byte)
 	defer scratch.Put(url)
 	*url = policy.AppendURL((*url)[:0], g.scheme, []byte(req.Authority), []byte(req.Path))
-	d := g.DecideRequest(*url, g.TraceOf(req.Trace, req.Fields), req.Fields)
+	d := g.DecideRequest(*url, g.TraceOf(req.Trace, fields), fields)
 	if d.Forward() {
 		return nil
 	}

@@ -12,6 +12,7 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
 )
@@ -49,6 +50,10 @@ func newWorld() *world {
 	w.ledger = newLedger(w)
 	w.keepsIDs = true
 	return w
+}
+
+func (*world) otherTrace(_ uint64, fields header.Fields) trace.ID {
+	return trace.From(fields, []string{"sentry-trace"})
 }
 
 func (w *world) mayWait(uint64, trace.ID) bool { return w.slow }

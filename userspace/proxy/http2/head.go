@@ -62,8 +62,8 @@ func (h *head) reset() {
 }
 
 // read takes in the block that begins with a HEADERS frame, and decodes it.
-func (h *head) read(p *pipe, frame http2.FrameHeader, raw []byte) error {
-	f, err := p.parse(frame, raw)
+func (h *head) read(p *pipe, header http2.FrameHeader, raw []byte) error {
+	f, err := p.parse(header, raw)
 	if err != nil {
 		return err
 	}
@@ -85,9 +85,12 @@ func (h *head) read(p *pipe, frame http2.FrameHeader, raw []byte) error {
 	if h.request.Authority == "" {
 		h.request.Authority = h.host
 	}
-	h.request.Trace, h.request.Fields = h.parent.ID(), header.Decoded(h.fields)
+	h.request.Trace = h.parent.ID()
 	return nil
 }
+
+// view returns the block's fields, which are valid until the next reset.
+func (h *head) view() header.Fields { return header.Decoded(h.fields) }
 
 func (h *head) readContinuations(p *pipe, fragment []byte) error {
 	h.block = bytes.Clone(fragment)
@@ -96,13 +99,13 @@ func (h *head) readContinuations(p *pipe, fragment []byte) error {
 		if err := h.grow(onWire); err != nil {
 			return err
 		}
-		frame, raw, err := p.next() // the framer lets only CONTINUATION through
+		header, raw, err := p.next() // the framer lets only CONTINUATION through
 		if err != nil {
 			return err
 		}
 		onWire += len(raw)
 		h.block = append(h.block, raw[frameHeaderLen:]...)
-		ended = frame.Flags.Has(http2.FlagContinuationEndHeaders)
+		ended = header.Flags.Has(http2.FlagContinuationEndHeaders)
 	}
 	return h.grow(len(h.block))
 }

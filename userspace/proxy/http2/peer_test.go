@@ -15,6 +15,8 @@ import (
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+
+	"egress-guard/userspace/wire/header"
 )
 
 // duplex is an in-memory Conn with no buffer, so a peer that does not read
@@ -53,7 +55,7 @@ func newGuard() *testGuard {
 	return g
 }
 
-func (g *testGuard) Charge(r Request) *Refusal {
+func (g *testGuard) Charge(r Request, _ header.Fields) *Refusal {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.charged = append(g.charged, r)

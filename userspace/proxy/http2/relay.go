@@ -65,7 +65,7 @@ type Conn interface {
 // A Guard stands for the function whose connection is relayed.
 type Guard interface {
 	// Charge returns nil if the request may be forwarded.
-	Charge(Request) *Refusal
+	Charge(Request, header.Fields) *Refusal
 	// Reserve and Release account for memory beyond that of an idle connection.
 	Reserve(bytes int) bool
 	Release(bytes int)
@@ -78,8 +78,7 @@ type Guard interface {
 // A Request is what the relay reads of a stream's head.
 type Request struct {
 	Method, Authority, Path string
-	Trace                   trace.ID      // from traceparent
-	Fields                  header.Fields // valid only during Charge
+	Trace                   trace.ID // from traceparent
 }
 
 // A Relay serves one connection.

@@ -237,7 +237,7 @@ func (s *requestSide) admit(id uint32) (bool, error) {
 	s.streams.last = id
 	s.streams.open[id] = 0
 	s.mu.Unlock()
-	refusal := s.guard.Charge(s.head.request) // may wait for the shared store
+	refusal := s.guard.Charge(s.head.request, s.head.view()) // may wait for the shared store
 	s.mu.Lock()
 
 	if refusal != nil {
