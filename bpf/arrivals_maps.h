@@ -36,7 +36,8 @@ struct order {
 // The function that a selected cgroup belongs to.
 struct owner {
 	__u32 function;
-	__u32 ignores; // arrivals: ignore
+	__u32 ignores;  // arrivals: ignore
+	__u32 inherits; // traces: inherited
 };
 
 struct function {

@@ -89,10 +89,13 @@ func (l links) Close() error {
 
 // SetOwner gives a cgroup and its descendants to the function with this number. The
 // deepest cgroup with an owner decides. If it ignores arrivals, they are only read.
-func (a *Arrivals) SetOwner(cgroup uint64, function uint32, ignores bool) error {
+func (a *Arrivals) SetOwner(cgroup uint64, function uint32, ignores, inherits bool) error {
 	owner := arrivalsOwner{Function: function}
 	if ignores {
 		owner.Ignores = 1
+	}
+	if inherits {
+		owner.Inherits = 1
 	}
 	// Sockets remember the count of an earlier agent, which this one must not repeat.
 	err := a.objects.Functions.Update(function, &arrivalsFunction{Arrivals: rand.Uint64()}, ebpf.UpdateNoExist)

@@ -39,7 +39,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(a.inbound.Close)
-	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
+	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Served: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
 	if a.Store.URL != "" {
 		a.Store.Logger = a.Logger
 		if a.store, err = store.Open(a.table, a.Store); err != nil {

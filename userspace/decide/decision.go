@@ -47,9 +47,12 @@ type Decision struct {
 	Limit  int64
 	// RetryAfter is the time until Budget resets; a lifetime budget has none.
 	RetryAfter time.Duration
-	Function   string
-	// Trace is the id that the request carried, however it was charged.
-	Trace trace.ID
+	// Function is the function's key, or key/value under a rule with "per".
+	Function string
+	// Trace is the id that the request carried, however it was charged. If Inherited,
+	// it carried none, and was charged to this one, which its function was serving.
+	Trace     trace.ID
+	Inherited bool
 	// MadeUp says that the request was charged as untraced because its trace
 	// never reached the function; Overflow, because the table had no room for it.
 	MadeUp, Overflow bool

@@ -27,6 +27,7 @@ import (
 // Limiter is a [limiter.Table], or a shared store in front of one.
 type Limiter interface {
 	limiter.Limiter
+	Room(limiter.Charge) (room int64, untouched bool)
 	Len() int
 	Cap() int
 	OnClose(func(limiter.ClosedWindow))
@@ -50,6 +51,8 @@ type Options struct {
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
+	// Served serves those with "traces: inherited".
+	Served Served
 	// Listens helps to tell which function answers a trace's calls. No request
 	// waits for it.
 	Listens callgraph.Listens

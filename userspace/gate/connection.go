@@ -12,7 +12,6 @@ import (
 	"egress-guard/userspace/gate/direct"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/wire/packet"
-	"egress-guard/userspace/wire/trace"
 )
 
 // gatherTime is how long the rest of a head may take. A segment that TCP was able
@@ -161,13 +160,15 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 		host = []byte(c.latest.Dialled().Dst.String())
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
+	call.Trace = c.caller.TraceOf(call.Trace, call.Fields)
 	if !c.caller.MayWait(call.Trace) {
-		return ask(c.caller, g.url, call.Trace, call.TLS), true
+		return ask(c.caller, g.url, call), true
 	}
 
-	caller, url, id, unread := c.caller, bytes.Clone(g.url), call.Trace, call.TLS
+	caller, url := c.caller, bytes.Clone(g.url)
+	kept := direct.Call{TLS: call.TLS, Trace: call.Trace, Fields: call.Fields.Clone()}
 	g.errands.Go(func() {
-		decision := ask(caller, url, id, unread)
+		decision := ask(caller, url, kept)
 		if !g.report(c, func() { c.Decided(c, decision) }) {
 			decision.Place.Return()
 		}
@@ -175,11 +176,11 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	return decide.Decision{}, false
 }
 
-func ask(caller *decide.Caller, url []byte, id trace.ID, unread bool) decide.Decision {
-	if unread {
+func ask(caller *decide.Caller, url []byte, call direct.Call) decide.Decision {
+	if call.TLS {
 		return caller.DecideUnread(url)
 	}
-	return caller.Decide(url, id)
+	return caller.DecideRequest(url, call.Trace, call.Fields)
 }
 
 // serverName stands the server's address in for a name that the function has not given.

@@ -8,6 +8,7 @@ import (
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy/http2"
 	"egress-guard/userspace/proxy/stream"
+	"egress-guard/userspace/wire/header"
 )
 
 // resets bounds how fast a function may open streams only to cancel them, which
@@ -67,7 +68,7 @@ type streamGuard struct {
 	scheme, authority string
 }
 
-func (g *streamGuard) Charge(req http2.Request) (http2.Place, *http2.Refusal) {
+func (g *streamGuard) Charge(req http2.Request, fields header.Fields) (http2.Place, *http2.Refusal) {
 	if req.Authority == "" {
 		req.Authority = g.authority
 	}
@@ -75,7 +76,7 @@ func (g *streamGuard) Charge(req http2.Request) (http2.Place, *http2.Refusal) {
 	defer scratch.Put(url)
 	*url = policy.AppendURL((*url)[:0], g.scheme, []byte(req.Authority), []byte(req.Path))
 	g.conn.refreshPlaces()
-	d := g.Decide(*url, req.Trace)
+	d := g.DecideRequest(*url, g.TraceOf(req.Trace, fields), fields)
 	switch {
 	case d.Place != decide.Place{}:
 		return d.Place, nil

@@ -84,6 +84,6 @@ func (o *Observer) onRequest(function uint32, s *loader.InboundSegment) {
 
 func (o *Observer) onResponse(function uint32, s *loader.InboundSegment) {
 	if f := o.numbered[function]; f != nil {
-		f.ledger.observeResponse(s)
+		f.ledger.observeResponse(s, o.now)
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
 )
@@ -49,6 +50,10 @@ func newWorld() *world {
 	w.ledger = newLedger(w)
 	w.keepsIDs = true
 	return w
+}
+
+func (*world) otherTrace(_ uint64, fields header.Fields) trace.ID {
+	return trace.From(fields, []string{"sentry-trace"})
 }
 
 func (w *world) mayWait(uint64, trace.ID) bool { return w.slow }
@@ -111,7 +116,7 @@ func (w *world) send(at int, text string) {
 }
 
 func (w *world) respond(text string) {
-	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)})
+	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)}, epoch)
 	w.written += uint32(len(text))
 }
 

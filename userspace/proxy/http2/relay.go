@@ -25,6 +25,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -65,7 +66,7 @@ type Conn interface {
 type Guard interface {
 	// Charge returns no Refusal if the request may be forwarded. Only then may it
 	// return a Place.
-	Charge(Request) (Place, *Refusal)
+	Charge(Request, header.Fields) (Place, *Refusal)
 	// Reserve and Release account for memory beyond that of an idle connection.
 	Reserve(bytes int) bool
 	Release(bytes int)
@@ -81,7 +82,7 @@ type Place interface{ Return() }
 // A Request is what the relay reads of a stream's head.
 type Request struct {
 	Method, Authority, Path string
-	Trace                   trace.ID
+	Trace                   trace.ID // from traceparent
 }
 
 // A Relay serves one connection.
