@@ -24,8 +24,8 @@ type waitingRoom struct {
 
 // lineKey says which calls wait in one line.
 type lineKey struct {
-	function, counter string
-	observe           bool
+	function, value, counter string
+	observe                  bool
 }
 
 type line struct {
@@ -41,7 +41,7 @@ var spareLines = sync.Pool{New: func() any { return new(line) }}
 // join returns a place, and how many calls wait if this one does. The place is the
 // zero Place if those are too many, unless the charge is only observed.
 func (r *waitingRoom) join(charge *limiter.Charge) (_ Place, demand int64) {
-	key := lineKey{charge.Function, charge.Counter.Name, charge.Counter.Observe}
+	key := lineKey{charge.Function, charge.Counter.Value, charge.Counter.Name, charge.Counter.Observe}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	l := r.lines[key]
@@ -107,6 +107,9 @@ func (g *Guard) judge(charge *limiter.Charge, r *request) (v limiter.Verdict, pl
 	f, observed := r.from.function, charge.Counter.Observe
 	place, demand := g.waiting.join(charge)
 	f.budgets[Concurrent].note(demand, limit)
+	if r.value != nil {
+		r.value.concurrent.note(demand, limit)
+	}
 	if demand <= limit || observed {
 		v = g.options.Limiter.Charge(*charge)
 	}

@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"egress-guard/policy"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -80,4 +81,21 @@ func TestAPlaceCostsNoAllocation(t *testing.T) {
 		places.Add(c.Decide(anyURL, trace.ID{}).Place)
 		places.ReturnAll()
 	}), 0)
+}
+
+func TestPerSplitsConcurrent(t *testing.T) {
+	w := newWorld(t, 10)
+	p, err := policy.Parse("test.yaml", []byte(
+		`{cgroup: /fn, rules: [{matches: "test/(?P<tenant>.*)", per: {group: tenant}, ttl: 60, budget: {local: 9, global: 9, concurrent: 1}}]}`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := w.NewCaller("/fn")
+	c.Bind(policy.Selection{Policy: p, Function: "host"})
+	call := func(tenant string) Decision { return c.Decide([]byte("http://api.test/"+tenant), trace.ID{}) }
+
+	call("blue")
+	refusal := call("blue")
+	equal(t, "the refusal", []any{refusal.Function, refusal.Budget}, []any{"host/blue", Concurrent})
+	equal(t, "another tenant", call("green").Outcome, Allowed)
 }

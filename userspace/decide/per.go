@@ -34,8 +34,8 @@ type value struct {
 	name string // key/text
 
 	requests [outcomes]atomic.Uint64
-	// global and total are its use of those budgets.
-	global, total level
+	// These are its use of those budgets.
+	global, total, concurrent level
 
 	// These are guarded by values.mu.
 	life    time.Duration // the longest that a rule has asked for

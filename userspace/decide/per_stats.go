@@ -15,7 +15,7 @@ const listedValues = 32
 type ValueStats struct {
 	Function                      string // key/value
 	Allowed, Refused, WouldRefuse uint64
-	// Budgets has global and total, if some request was held against them.
+	// Budgets has global, total and concurrent, if some request was held against them.
 	Budgets []BudgetStats
 }
 
@@ -23,6 +23,9 @@ func (v *value) count(d *Decision, c *limiter.Charge, verdict *limiter.Verdict) 
 	v.requests[d.Outcome].Add(1)
 	v.global.count(Global, c, verdict)
 	v.total.count(Total, c, verdict)
+	if verdict.Spent == Concurrent {
+		v.concurrent.refusals.Add(1)
+	}
 }
 
 func (l *level) count(b Budget, c *limiter.Charge, verdict *limiter.Verdict) {
@@ -47,7 +50,7 @@ func (vs *values) stats(now time.Time) []ValueStats {
 	for _, v := range vs.live(now) {
 		all = append(all, ValueStats{
 			Function: v.name, Allowed: v.requests[Allowed].Load(), Refused: v.requests[Refused].Load(), WouldRefuse: v.requests[WouldRefuse].Load(),
-			Budgets: v.total.appendStats(v.global.appendStats(nil, Global), Total),
+			Budgets: v.concurrent.appendStats(v.total.appendStats(v.global.appendStats(nil, Global), Total), Concurrent),
 		})
 	}
 	slices.SortFunc(all, func(a, b ValueStats) int {

@@ -73,13 +73,14 @@ func (v *serving) begin(id trace.ID, target []byte, links *links, now time.Time)
 		named := slices.Contains(probeNames, string(leafOf(target)))
 		s.target, s.callsBefore = callgraph.Checksum(target), v.calls
 		s.probe = named || slices.Contains(v.probes[:], s.target)
-		if named {
-			v.oweOne(now)
-		} else {
+		switch {
+		case !named && links.arrived(target, now):
+			v.calledAt, s.probe = now, false
 			v.oweAnother(now)
-		}
-		if !named && links.arrived(target, now) {
-			v.calledAt = now
+		case s.probe:
+			v.oweOne(now)
+		default:
+			v.oweAnother(now)
 		}
 	}
 	requests := v.listOf(s)
@@ -126,7 +127,7 @@ func (v *serving) mergeOldDebts(now time.Time) {
 // answered ends a request whose whole response has been seen.
 func (v *serving) answered(s *service, now time.Time) {
 	explained := v.calls-s.callsBefore <= v.traced.Len()
-	if s.trace.IsZero() && !s.probe && explained && now.Sub(s.began) < probeTime && !slices.Contains(v.probes[:], s.target) {
+	if s.trace.IsZero() && explained && now.Sub(s.began) < probeTime && !slices.Contains(v.probes[:], s.target) {
 		v.probes[v.nextProbe], v.nextProbe = s.target, (v.nextProbe+1)%len(v.probes)
 	}
 	v.end(s)
