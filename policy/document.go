@@ -31,6 +31,7 @@ const (
 // error, after which values read as absent, so callers check once at the end.
 type document struct {
 	file    string
+	text    string
 	err     *Error
 	anchors map[string]ast.Node
 	visited int
@@ -57,9 +58,10 @@ func readDocument(file string, data []byte) value {
 		return value{doc: d}
 	}
 	// The lexer counts CRLF as two lines after a comment.
-	tokens := lexer.Tokenize(strings.ReplaceAll(string(text), "\r\n", "\n"))
+	d.text = strings.ReplaceAll(string(text), "\r\n", "\n")
+	tokens := lexer.Tokenize(d.text)
 	d.checkPasted(tokens)
-	d.checkOneDocument(tokens)
+	tokens = d.onlyDocument(tokens)
 	if d.checkBounds(tokens); d.err != nil {
 		return value{doc: d}
 	}
@@ -71,7 +73,7 @@ func readDocument(file string, data []byte) value {
 
 	var body ast.Node
 	for _, doc := range parsed.Docs {
-		if doc.Body != nil && doc.Body.Type() != ast.DirectiveType {
+		if doc.Body != nil {
 			body = doc.Body
 		}
 	}
@@ -109,24 +111,25 @@ func (d *document) checkPasted(tokens token.Tokens) {
 	}
 }
 
-// checkOneDocument works on tokens because the parser drops whatever follows an
-// empty document.
-func (d *document) checkOneDocument(tokens token.Tokens) {
-	begun, ended, directiveLine := false, false, 0
+// onlyDocument returns the tokens of the one document that is not empty. The
+// parser would drop whatever follows an empty one.
+func (d *document) onlyDocument(tokens token.Tokens) (body token.Tokens) {
+	ended, directiveLine := false, 0
 	for _, tk := range tokens {
 		switch {
 		case tk.Type == token.DirectiveType:
 			directiveLine = tk.Position.Line
 		case tk.Type == token.CommentType || tk.Position.Line == directiveLine:
 		case tk.Type == token.DocumentHeaderType || tk.Type == token.DocumentEndType:
-			ended = begun
+			ended = len(body) > 0
 		case ended:
 			d.fail(tk.Position.Line, "a second YAML document begins here; put each policy in a file of its own")
-			return
+			return nil
 		default:
-			begun = true
+			body = append(body, tk)
 		}
 	}
+	return body
 }
 
 func (d *document) checkBounds(tokens token.Tokens) {

@@ -39,6 +39,7 @@ func contain(read func(string, []byte) (*Policy, *Error), file string, data []by
 
 func readPolicy(file string, data []byte) (*Policy, *Error) {
 	top := readDocument(file, data)
+	checkWrapper(top)
 	f := top.fields("", policyKeys...)
 	p := &Policy{
 		File:           file,
@@ -70,9 +71,10 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	}
 	if len(p.Rules) == 0 {
 		top.doc.fail(max(f["rules"].line, top.line),
-			`the policy has no rules; add one, such as rules: [{matches: ".*", ttl: 60, budget: {local: 20, global: 50}}]`)
+			`the policy has no rules; add one, or start from what "egress-guard init" writes`)
 	}
 
+	top.doc.nameSlip()
 	if top.doc.err != nil {
 		return nil, top.doc.err
 	}
@@ -114,7 +116,9 @@ func readPattern(v value) *regexp.Regexp {
 	pattern, err := regexp.Compile(text)
 	if syntaxErr, ok := errors.AsType[*syntax.Error](err); ok {
 		mend := "put a backslash before a character that is meant literally"
-		switch {
+		switch advice := otherNotation(text); {
+		case advice != "":
+			mend = advice
 		case syntaxErr.Code == syntax.ErrMissingRepeatArgument:
 			mend = `it is not a glob: write ".*" for any text`
 		case syntaxErr.Code == syntax.ErrInvalidPerlOp, strings.HasPrefix(syntaxErr.Expr, "(?<"):

@@ -9,8 +9,8 @@ import (
 )
 
 // Warnings returns what is valid in p but unlikely to do what its author meant:
-// rules that no request can meet, that HTTPS hides requests from, or that look
-// like exemptions and spend another rule's budgets.
+// patterns in another notation, and rules that no request can meet, that HTTPS hides
+// requests from, or that look like exemptions and spend another rule's budgets.
 func (p *Policy) Warnings() []*Error {
 	var warnings []*Error
 	for i, rule := range p.Rules {
@@ -28,11 +28,20 @@ func (p *Policy) ruleWarning(i int) string {
 			return fmt.Sprintf("no request reaches this rule, because the one on line %d matches first; put the narrower rule first", earlier.Line)
 		}
 	}
+	if unfilled := placeholder.FindString(rule.Matches); unfilled != "" {
+		return fmt.Sprintf("the pattern holds %q, but nothing fills in variables; write the value itself", unfilled)
+	}
+	if advice := otherNotation(rule.Matches); advice != "" {
+		return advice
+	}
 	if defaultPortPattern.MatchString(rule.Matches) {
 		return "URLs are matched without their default port; remove :80 or :443 from the pattern"
 	}
 	if j := p.spentByExemption(rule); j >= 0 {
 		return fmt.Sprintf("this rule has no limit, but its requests spend the budgets of the one on line %d; give it a counter of its own", p.Rules[j].Line)
+	}
+	if slices.Contains(secretHeaders, rule.Per.Header) {
+		return fmt.Sprintf("the value of per is shown in logs and refusals, and %s holds a secret; use a header that names the function", rule.Per.Header)
 	}
 	prog := program(rule.Matches)
 	canMatch := func(shape string) bool { return canMatchShape(prog, shape) }
@@ -63,6 +72,8 @@ func (p *Policy) ruleWarning(i int) string {
 	}
 	return ""
 }
+
+var secretHeaders = []string{"authorization", "proxy-authorization", "cookie", "apikey", "api-key", "x-api-key"}
 
 var defaultPortPattern = regexp.MustCompile(`http(s\?)?://[^/]*:80/|https\??://[^/]*:443/`)
 

@@ -56,3 +56,10 @@ rules:
 		}
 	}
 }
+
+func TestWarnsOfASecretAsTheValueOfPer(t *testing.T) {
+	got := mustParse(t, "p.yaml", ruleWith("x", "1", someBudget)+"    per: {header: Authorization}").Warnings()
+	if len(got) != 1 || !strings.Contains(got[0].Message, "authorization holds a secret") {
+		t.Errorf("got %v", got)
+	}
+}
