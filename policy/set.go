@@ -39,6 +39,7 @@ type Pod struct {
 // A cgroupNode is one level in the tree of every cgroup pattern of a Set.
 type cgroupNode struct {
 	policies []*Policy // those with a pattern that ends here
+	exact    bool      // that pattern has no glob in it
 	names    map[string]*cgroupNode
 	globs    map[glob]*cgroupNode
 }
@@ -60,7 +61,7 @@ func NewSet(policies ...*Policy) *Set {
 					node = child(&node.names, level)
 				}
 			}
-			node.policies = append(node.policies, p)
+			node.policies, node.exact = append(node.policies, p), !isGlob(pattern)
 		}
 	}
 	return s
@@ -98,13 +99,20 @@ func (s *Set) reach(cgroup string) []*cgroupNode {
 
 // SelectCgroup returns the selection of this very cgroup, such as "/a/b". It
 // does not look at ancestors: a cgroup that is not selected itself belongs to
-// the nearest one that is.
+// the nearest one that is. At equal priority, an exact path beats a glob.
 func (s *Set) SelectCgroup(cgroup string) Selection {
-	var candidates []*Policy
+	var exact, globbed []*Policy
 	for _, node := range s.reach(cgroup) {
-		candidates = append(candidates, node.policies...)
+		if node.exact {
+			exact = append(exact, node.policies...)
+		} else {
+			globbed = append(globbed, node.policies...)
+		}
 	}
-	selection := choose(candidates)
+	selection, byGlob := choose(exact), choose(globbed)
+	if selection.Policy == nil || byGlob.Policy != nil && byGlob.Policy.Priority > selection.Policy.Priority {
+		selection = byGlob
+	}
 	if selection.Policy != nil {
 		selection.Function = cmp.Or(selection.Policy.Key, path.Clean("/"+cgroup))
 	}

@@ -35,6 +35,7 @@ func TestSelectCgroup(t *testing.T) {
 		"vip":     "cgroup: /fn/vip\nkey: vip\npriority: 1",
 		"weak":    "cgroup: /fn/weak\npriority: -1",
 		"tied":    "cgroup: ['/fn/t*', '/fn/ti?d']",
+		"zexact":  "cgroup: [/fn/v, '/fn/v?']",
 		"deep":    "cgroup: /fn/a/*/job\nkey: job",
 		"systemd": `cgroup: ['/system.slice/fn\x2d[!x]*.service', '/system.slice/a\x2db.service']`,
 	})
@@ -45,6 +46,8 @@ func TestSelectCgroup(t *testing.T) {
 		"/fn/a/child":                    "",
 		"/fn/a/child/job":                "deep job",
 		"/fn/vip":                        "vip vip",
+		"/fn/v":                          "zexact /fn/v",
+		"/fn/vv":                         "default /fn/vv tie:zexact",
 		"/fn/weak":                       "default /fn/weak",
 		"/fn/tied":                       "default /fn/tied tie:tied",
 		`/system.slice/fn\x2da.service`:  `systemd /system.slice/fn\x2da.service`,

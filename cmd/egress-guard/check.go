@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,7 +23,8 @@ func newCheckCommand() *cobra.Command {
 		Short: "Validate policy files",
 		Long: `Check validates policy files, or the directories that hold them, as the agent would.
 It also warns of rules that cannot work as written, such as one that could only
-match inside HTTPS that is not inspected. It exits 1 on an error, and 0 on warnings.`,
+match inside HTTPS that is not inspected, and of files that could tie for a cgroup or a
+pod. It exits 1 on an error, and 0 on warnings.`,
 		Example: `  egress-guard check /etc/egress-guard/policies
   sudo egress-guard check --ca-dir /etc/egress-guard/ca checkout.yaml`,
 		Args: needArgs(cobra.MinimumNArgs(1), "name a policy file or directory"),
@@ -66,10 +68,11 @@ func check(stdout, stderr io.Writer, paths []string, canInspect func(*policy.Pol
 	failed := 0
 	// Only files of one directory can be in force together.
 	claims := map[string]policy.Claims{}
+	valid := map[string][]*policy.Policy{}
 	for _, file := range files {
+		dir := filepath.Dir(file)
 		p, err := policy.ReadFile(file, canInspect)
 		if err == nil {
-			dir := filepath.Dir(file)
 			if claims[dir] == nil {
 				claims[dir] = policy.Claims{}
 			}
@@ -82,18 +85,26 @@ func check(stdout, stderr io.Writer, paths []string, canInspect func(*policy.Pol
 			fmt.Fprintln(stderr, view.Printable(err.Error()))
 			continue
 		}
-		for _, w := range p.Warnings() {
-			fmt.Fprintf(stderr, "%s:%d: warning: %s\n", view.Printable(file), w.Line, w.Message)
-		}
+		valid[dir] = append(valid[dir], p)
+		warn(stderr, p.Warnings())
 		if !policy.IsPolicyFile(filepath.Base(file)) {
 			fmt.Fprintf(stderr, "%s: warning: the agent ignores a file of this name; end it in .yaml, .yml or .json, with no dot in front\n", view.Printable(file))
 		}
 		fmt.Fprintf(stdout, "%s: ok: %s, %s\n", view.Printable(file), cmp.Or(p.Key, "no key"), view.Count(len(p.Rules), "rule"))
 	}
+	for _, dir := range slices.Sorted(maps.Keys(valid)) {
+		warn(stderr, policy.NewSet(valid[dir]...).Ties())
+	}
 	if failed > 0 {
 		return fmt.Errorf("%d of %s not valid", failed, view.Count(len(files), "file"))
 	}
 	return nil
+}
+
+func warn(stderr io.Writer, warnings []*policy.Error) {
+	for _, w := range warnings {
+		fmt.Fprintf(stderr, "%s:%d: warning: %s\n", view.Printable(w.File), w.Line, view.Printable(w.Message))
+	}
 }
 
 // policyFiles returns path itself, unless it is a directory.

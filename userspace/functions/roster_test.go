@@ -215,7 +215,7 @@ func TestTiesAndUnguardablePodsAreReported(t *testing.T) {
 	n.make("/b")
 	n.putPod("/a", kube.Match{Pod: "shop/a", Unguardable: "it is odd"})
 	n.putPod("/b", kube.Match{Pod: "shop/b", Unguardable: "it is odd"})
-	r := n.start(policies(t, "cgroup: /a", "cgroup: /a*"))
+	r := n.start(policies(t, "cgroup: /[a]", "cgroup: /a*"))
 
 	wantList(t, "functions", describe(r), "/a: /a! /a/child pod shop/a: it is odd")
 	wantList(t, "warnings", r.Warnings(),
