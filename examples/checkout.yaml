@@ -1,10 +1,14 @@
 # yaml-language-server: $schema=../policy/policy.schema.json
-# One function, one rule. Start here.
+# One function, as "egress-guard init" writes it. Start here.
 key: checkout
 cgroup: /functions/checkout
+traces: received # a trace id that the function made up counts as untraced
 rules:
-  - matches: ".*"
-    ttl: 60
-    budget:
-      local: 20 # requests per trace per minute
-      global: 50 # untraced requests per minute
+  # Only calls between functions count. Third parties are left alone.
+  - matches: '^https?://(gateway\.example\.com[:/]|localhost[:/])'
+    ttl: 60 # seconds in a window
+    budget: # "egress-guard status" shows how near real traffic comes
+      local: 100 # calls of one trace in a window
+      lifetime: 100 # calls of one trace in all, so waiting does not restart a loop
+      global: 600 # untraced calls of one function in a window
+      concurrent: 150 # calls of one function that wait for an answer at once

@@ -3,9 +3,15 @@
 # function must trust that CA: see docs/https.md.
 key: billing
 cgroup: /functions/billing
+traces: received # a trace id that the function made up counts as untraced
 tls:
   inspect: ["*.functions.example.com"]
 rules:
-  - matches: '^https://[^/]+\.functions\.example\.com/'
-    ttl: 60
-    budget: {local: 20, global: 50}
+  # Only calls between functions count. Third parties are left alone.
+  - matches: '^https?://[^/]+\.functions\.example\.com[:/]'
+    ttl: 60 # seconds in a window
+    budget: # "egress-guard status" shows how near real traffic comes
+      local: 100 # calls of one trace in a window
+      lifetime: 100 # calls of one trace in all, so waiting does not restart a loop
+      global: 600 # untraced calls of one function in a window
+      concurrent: 150 # calls of one function that wait for an answer at once

@@ -1,10 +1,15 @@
 # yaml-language-server: $schema=../policy/policy.schema.json
-# A default for every cgroup under /functions that has no policy of its own. It
-# refuses nothing: "egress-guard status" shows the peaks to choose budgets from.
+# A default for every cgroup under /functions that has no policy of its own.
 cgroup: /functions/*
 priority: -1
-mode: observe
+mode: observe # refuses nothing; remove this line once the budgets fit
+traces: received # a trace id that the function made up counts as untraced
 rules:
-  - matches: ".*"
-    ttl: 60
-    budget: {local: 20, global: 50}
+  # Only calls between functions count. Third parties are left alone.
+  - matches: '^https?://gateway\.example\.com[:/]'
+    ttl: 60 # seconds in a window
+    budget: # "egress-guard status" shows how near real traffic comes
+      local: 100 # calls of one trace in a window
+      lifetime: 100 # calls of one trace in all, so waiting does not restart a loop
+      global: 600 # untraced calls of one function in a window
+      concurrent: 150 # calls of one function that wait for an answer at once

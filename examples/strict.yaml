@@ -1,18 +1,21 @@
 # yaml-language-server: $schema=../policy/policy.schema.json
-# Also stops the loops that slip past a budget per trace and window.
+# Tight budgets for every host, third parties included. Choose such numbers from
+# the peaks that "egress-guard status" shows.
 key: webhooks
 cgroup: /functions/webhooks
 onAgentDown: deny
+traces: received
 rules:
-  # Telemetry has a counter of its own, so that it spends nothing of the others.
-  - matches: '^http://otel-collector:4318/'
+  # Storage has a counter of its own, so that it spends nothing of the others.
+  - matches: '^http://storage\.internal/'
     ttl: 60
-    counter: telemetry
+    counter: storage
     budget: {local: unlimited, global: unlimited}
   - matches: ".*"
     ttl: 60
     budget:
       local: 20
+      lifetime: 100
       global: 50
-      total: 2000 # a loop that makes up a new trace id at every hop
-      lifetime: 100 # a slow loop, or one that obeys Retry-After
+      concurrent: 20
+      total: 2000 # all calls of the function in a window, traced or not

@@ -59,6 +59,12 @@ func TestCheck(t *testing.T) {
 	wantCommand(t, false, "check", "name a policy file")
 }
 
+func TestCheckWarnsOfTiesWithinADirectory(t *testing.T) {
+	const rules = "rules: [{matches: '.*', ttl: 1, budget: {local: 1, global: 1}}]\n"
+	dir := policyDir(t, map[string]string{"a.yaml": "cgroup: /fn/*\n" + rules, "b.yaml": rules + "cgroup: /fn/v*\n"})
+	wantCommand(t, true, "check "+dir, "b.yaml:2: warning: "+dir+`/a.yaml can select with "/fn/*" some of the same cgroups as "/fn/v*"`)
+}
+
 func TestCheckAgainstACA(t *testing.T) {
 	for host, fits := range map[string]bool{"*.functions.example.com": true, "other.example": false} {
 		dir := t.TempDir()
@@ -72,13 +78,17 @@ func TestCheckAgainstACA(t *testing.T) {
 func TestExplain(t *testing.T) {
 	const explain = "explain --policy-dir ../../examples --function "
 	wantCommand(t, true, explain+"webhooks HTTP://Billing:80/a/../pay", "http://billing/pay", "Rule: .* (line", "local 20", "lifetime 100", "429")
-	wantCommand(t, true, explain+"webhooks http://otel-collector:4318/v1", "Counter: telemetry", "local unlimited")
-	wantCommand(t, true, explain+"checkout https://a.example/secret", "Matched as: https://a.example/ HTTPS:", "access_denied")
-	wantCommand(t, true, explain+"billing https://a.functions.example.com/x", "example.com/x Rule:", "local 20")
+	wantCommand(t, true, explain+"webhooks http://storage.internal/v1", "Counter: storage", "local unlimited")
+	wantCommand(t, true, explain+"checkout https://gateway.example.com/secret", "Matched as: https://gateway.example.com/ HTTPS:", "access_denied")
+	wantCommand(t, true, explain+"billing https://a.functions.example.com/x", "example.com/x Rule:", "local 100", "concurrent 150")
 	wantCommand(t, true, explain+"billing http://a.example/", "no rule matches")
 	wantCommand(t, true, explain+"checkout http://db:5432/", "not charged: skip or only")
-	wantCommand(t, true, explain+"/functions/new/worker http://a/", "observe-everything.yaml", "mode: observe")
+	wantCommand(t, true, explain+"/functions/new/worker http://gateway.example.com/", "observe-everything.yaml", "mode: observe")
 	wantCommand(t, true, explain+"shop/cart http://a/", "kubernetes.yaml")
+	wantCommand(t, true, explain+"gateway http://a/functions/v1/cart?x", `each value of the group function, here "cart"`)
+	wantCommand(t, true, explain+"runtime http://gateway.example.com/", "each value of the header x-function")
+	wantCommand(t, true, explain+"runtime https://gateway.example.com/", "no header of this connection can be read")
+	wantCommand(t, true, explain+"hello http://a/", "a trace that the function is serving")
 	wantCommand(t, false, explain+"nobody http://a/", `has the function "nobody"`)
 	wantCommand(t, false, explain+"checkout billing/pay", "not an HTTP URL")
 	wantCommand(t, false, "explain --function a http://a/ --policy-dir "+policyDir(t, map[string]string{"a.yaml": "?"}), "a.yaml:1:")

@@ -21,7 +21,7 @@ nothing, and needs no agent.
 
 KEY is a policy's key. For a policy without one, give the cgroup's path, or
 namespace/name for pods.`,
-		Example: "  egress-guard explain --policy-dir examples --function checkout http://billing/pay",
+		Example: "  egress-guard explain --policy-dir examples --function checkout http://gateway.example.com/pay",
 		Args:    needArgs(cobra.ExactArgs(1), "give one URL"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if dir == "" || function == "" {

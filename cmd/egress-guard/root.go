@@ -36,6 +36,7 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		newDoctorCommand(),
 		newExecCommand(),
 		newExplainCommand(),
+		newInitCommand(),
 		newJanitorCommand(),
 		newRunCommand(),
 		newStatusCommand(),

@@ -7,14 +7,21 @@ image:
 imagePullSecrets: []
 
 # Policies by name, each an object or the text of a file. With none, nothing is guarded.
+# "egress-guard init --namespace shop --host HOST" writes one such as this:
 #
 #   policies:
 #     shop:
-#       pods: {namespace: shop}
+#       pods:
+#         namespace: shop
+#       traces: received
 #       rules:
-#         - matches: ".*"
+#         - matches: '^https?://[^/]+\.shop\.svc\.cluster\.local[:/]'
 #           ttl: 60
-#           budget: {local: 20, global: 500}
+#           budget:
+#             local: 100
+#             lifetime: 100
+#             global: 600
+#             concurrent: 150
 policies: {}
 # A ConfigMap of policy files that you manage, in place of `policies`.
 existingConfigMap: ""
