@@ -7,6 +7,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -87,6 +88,9 @@ func (h *head) read(p *pipe, header http2.FrameHeader, raw []byte) error {
 	h.request.Trace = h.parent.ID()
 	return nil
 }
+
+// view returns the block's fields, which are valid until the next reset.
+func (h *head) view() header.Fields { return header.Decoded(h.fields) }
 
 func (h *head) readContinuations(p *pipe, fragment []byte) error {
 	h.block = bytes.Clone(fragment)
