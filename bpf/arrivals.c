@@ -361,16 +361,17 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 }
 
 // A refusal must not land inside a response, so the agent follows those while it may refuse.
+// Under `traces: inherited` it always does, to know which requests are still being served.
 static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
 {
 	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
 	const struct order *order;
 	const __u32 brief = SMALL_EVENT - sizeof(struct event);
 
-	if (s->p.end == s->p.seq || !identify(skb, s) || !expects_calls(s))
+	if (s->p.end == s->p.seq || !identify(skb, s) || !(s->owner.inherits || expects_calls(s)))
 		return;
 	order = bpf_map_lookup_elem(&orders, &flow);
-	if (order && order->treatment == TREAT_UNHELD)
+	if (order && order->treatment == TREAT_UNHELD && !s->owner.inherits)
 		return;
 	if (order && order->treatment == TREAT_REFUSING)
 		report(skb, s, EVENT_RESPONSE, skb->len, true);

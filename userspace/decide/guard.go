@@ -27,6 +27,7 @@ import (
 // Limiter is a [limiter.Table], or a shared store in front of one.
 type Limiter interface {
 	limiter.Limiter
+	Room(limiter.Charge) (room int64, untouched bool)
 	Len() int
 	Cap() int
 	OnClose(func(limiter.ClosedWindow))
@@ -50,6 +51,8 @@ type Options struct {
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
+	// Served serves those with "traces: inherited".
+	Served Served
 	// Listens helps to tell which function answers a trace's calls. No request
 	// waits for it.
 	Listens callgraph.Listens
@@ -61,6 +64,7 @@ type Guard struct {
 	chains    *callgraph.Recorder
 	backlog   backlog
 	sightings *sightings
+	waiting   waitingRoom
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -73,6 +77,7 @@ func New(options Options) *Guard {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
 	g := &Guard{options: options, chains: callgraph.New(options.Listens), sightings: newSightings(), functions: make(map[string]*function)}
+	g.waiting.lines = make(map[lineKey]*line)
 	g.backlog.log = g.writeRefusal
 	options.Limiter.OnClose(g.windowClosed)
 	return g
