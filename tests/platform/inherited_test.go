@@ -31,7 +31,6 @@ func TestTracedUsersOfAFunctionThatPassesNoHeaderAllSucceed(t *testing.T) {
 		}
 	}
 
-	probe() // as a kubelet does before it lets users in
 	users := startCrowd(p, 50, requests, "shop", "stock")
 	for n := range int64(probes) {
 		rig.Eventually(t, "the users' answers", func() bool { return users.answered.Load() >= n*requests/probes })

@@ -55,6 +55,7 @@ type frames struct {
 type fields struct {
 	size                  int // on the wire
 	isRequest, hasScheme  bool
+	reads                 bool
 	authority, host, path string
 	parent                trace.Parent
 	parentBytes           int
@@ -77,7 +78,7 @@ func (f *fields) add(field hpack.HeaderField) {
 	}
 	switch field.Name {
 	case ":method":
-		f.isRequest = true
+		f.isRequest, f.reads = true, onlyReads(field.Value)
 	case ":scheme":
 		f.hasScheme = true
 	case ":authority":
@@ -205,7 +206,7 @@ func (f *frames) endBlock(began int64, out findings) error {
 	f.text = append(append(f.text[:0], block.authority...), block.path...)
 	r := request{trace: block.parent.ID(), host: f.text[:len(block.authority)], target: f.text[len(block.authority):], http2: true}
 	r.fields = header.Decoded(block.kept)
-	r.stream = streamOf(&f.header)
+	r.stream, r.reads = streamOf(&f.header), block.reads
 	if block.schemeAt != 0 && block.schemeAt >= began {
 		r.offset, r.spoilable = int(block.schemeAt-began), true
 	}

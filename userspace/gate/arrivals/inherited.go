@@ -61,7 +61,7 @@ func (l *ledger) beginService(f *flow, r *request, turn int) {
 		l.serving.end(f.served[0])
 		f.served = slices.Delete(f.served, 0, 1)
 	}
-	if s := l.serving.begin(r.trace, r.target, l.links, l.now); s != nil {
+	if s := l.serving.begin(r, l.links, l.now); s != nil {
 		s.turn = turn
 		f.served = append(f.served, s)
 	}

@@ -22,12 +22,15 @@ type request struct {
 	fields       header.Fields
 	host, target []byte
 	asked        http1.Asked
+	reads        bool // its method is GET or HEAD
 	// offset is where, in the bytes in hand, it can be stopped: at the start of its
 	// head, or at its scheme if it is spoilable.
 	offset           int
 	http2, spoilable bool
 	stream           int // in HTTP/2
 }
+
+func onlyReads(method string) bool { return method == "GET" || method == "HEAD" }
 
 // findings receives what a connection turns out to carry.
 type findings interface {
@@ -133,7 +136,10 @@ func (r *reader) readHead(data []byte, offset int, out findings) (int, error) {
 	var parsed http1.Request
 	switch err := r.parser.Parse(head, &parsed); {
 	case err == nil:
-		out.request(request{trace: parsed.Trace, fields: parsed.Fields, host: parsed.Host, target: parsed.Target, asked: parsed.Asked(), offset: offset})
+		out.request(request{
+			trace: parsed.Trace, fields: parsed.Fields, host: parsed.Host, target: parsed.Target, asked: parsed.Asked(),
+			reads: onlyReads(string(parsed.Method)), offset: offset,
+		})
 		*r = reader{body: parsed.Body, offered: parsed.Upgrade}
 		return parsed.Len - before, nil
 	case !errors.Is(err, http1.ErrIncomplete):

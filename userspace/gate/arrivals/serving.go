@@ -16,8 +16,8 @@ const (
 	maxHeritable = 1024
 	// guessedService is how long a traced request counts as served once its end cannot be seen.
 	guessedService = 10 * time.Second
-	// probeTime is the longest that a health probe takes. A kubelet gives up then too.
-	probeTime = time.Second
+	// probeTime is the longest that a health probe takes, at a function that is very busy.
+	probeTime = 10 * time.Second
 	// causeTime is how long after an untraced request the calls that it has caused are expected.
 	causeTime = 2 * time.Second
 )
@@ -36,9 +36,11 @@ type service struct {
 	entry *list.Element // nil once it has ended
 
 	// The rest is for one with no trace.
-	target      uint32 // a checksum
-	probe       bool   // it looks like a health probe
-	callsBefore int
+	target   uint32 // a checksum
+	mayProbe bool   // it only reads, and is not known to be a function's call
+	probe    bool   // it is known for a health probe
+	// surplus is what that of serving may reach if each traced request makes one more call.
+	surplus int
 }
 
 func (s *service) over(now time.Time) bool {
@@ -50,38 +52,30 @@ func (s *service) over(now time.Time) bool {
 // which then inherits nothing, in three cases:
 //
 //   - It is being served. A health probe is excused for probeTime, or it would take all the
-//     calls that a busy function makes meanwhile.
+//     calls that a busy function makes meanwhile. So is what may be one, for as long as there
+//     are no more calls than traced requests.
 //   - It has not had one call yet, however long ago it was answered.
 //   - It was itself a call, it came within causeTime, and this call goes to a function too.
 //     An honest call often comes first and settles the case above, and a loop would live on.
 type serving struct {
 	traced, untraced list.List // of *service, oldest first
-	calls            int       // so far
+	surplus          int       // all calls so far, less all traced requests
 
 	owed      int       // calls that untraced requests have yet to have
 	owedSince time.Time // of the first of those
 	calledAt  time.Time // when an untraced call from a function last arrived
 
-	probes    [8]uint32 // targets that were answered at once, with no call of their own
+	probes    [8]uint32 // targets that were answered with no call of their own
 	nextProbe int
 }
 
 // begin notes a request. It returns nil if there is no room to follow it.
-func (v *serving) begin(id trace.ID, target []byte, links *links, now time.Time) *service {
-	s := &service{trace: id, began: now}
-	if id.IsZero() {
-		named := slices.Contains(probeNames, string(leafOf(target)))
-		s.target, s.callsBefore = callgraph.Checksum(target), v.calls
-		s.probe = named || slices.Contains(v.probes[:], s.target)
-		switch {
-		case !named && links.arrived(target, now):
-			v.calledAt, s.probe = now, false
-			v.oweAnother(now)
-		case s.probe:
-			v.oweOne(now)
-		default:
-			v.oweAnother(now)
-		}
+func (v *serving) begin(r *request, links *links, now time.Time) *service {
+	s := &service{trace: r.trace, began: now}
+	if r.trace.IsZero() {
+		v.beginUntraced(s, r, links)
+	} else {
+		v.surplus--
 	}
 	requests := v.listOf(s)
 	if requests.Len() >= maxServed && requests.Front().Value.(*service).over(now) {
@@ -92,6 +86,27 @@ func (v *serving) begin(id trace.ID, target []byte, links *links, now time.Time)
 	}
 	s.entry = requests.PushBack(s)
 	return s
+}
+
+func (v *serving) beginUntraced(s *service, r *request, links *links) {
+	named := r.reads && slices.Contains(probeNames, string(leafOf(r.target)))
+	isCall := !named && links.arrived(r.target, s.began)
+	if isCall {
+		v.calledAt = s.began
+	}
+	s.target, s.surplus = callgraph.Checksum(r.target), v.surplus+v.traced.Len()
+	s.mayProbe = r.reads && !isCall
+	s.probe = named || s.mayProbe && slices.Contains(v.probes[:], s.target)
+	if s.probe {
+		v.oweOne(s.began)
+	} else {
+		v.oweAnother(s.began)
+	}
+}
+
+// excuses reports whether an untraced request is taken to have made no calls.
+func (v *serving) excuses(s *service, now time.Time) bool {
+	return now.Sub(s.began) < probeTime && (s.probe || s.mayProbe && v.surplus <= s.surplus)
 }
 
 func (v *serving) listOf(s *service) *list.List {
@@ -126,8 +141,7 @@ func (v *serving) mergeOldDebts(now time.Time) {
 
 // answered ends a request whose whole response has been seen.
 func (v *serving) answered(s *service, now time.Time) {
-	explained := v.calls-s.callsBefore <= v.traced.Len()
-	if s.trace.IsZero() && explained && now.Sub(s.began) < probeTime && !slices.Contains(v.probes[:], s.target) {
+	if !s.probe && v.excuses(s, now) && !slices.Contains(v.probes[:], s.target) {
 		v.probes[v.nextProbe], v.nextProbe = s.target, (v.nextProbe+1)%len(v.probes)
 	}
 	v.end(s)
@@ -151,7 +165,7 @@ func (v *serving) loseSight(s *service, now time.Time) {
 
 // inherit notes a call that shows no trace, and appends the traces that it may be charged to.
 func (v *serving) inherit(traces []trace.ID, toFunction bool, now time.Time) []trace.ID {
-	v.calls++
+	v.surplus++
 	if v.mergeOldDebts(now); v.owed > 0 {
 		v.owed--
 		return traces
@@ -160,7 +174,7 @@ func (v *serving) inherit(traces []trace.ID, toFunction bool, now time.Time) []t
 		return traces
 	}
 	for entry := v.untraced.Front(); entry != nil; entry = entry.Next() {
-		if s := entry.Value.(*service); !s.probe || now.Sub(s.began) >= probeTime {
+		if !v.excuses(entry.Value.(*service), now) {
 			return traces
 		}
 	}

@@ -173,6 +173,17 @@ func TestAHealthProbeTakesOneCall(t *testing.T) {
 	}
 }
 
+func TestAnUnknownProbeIsExcusedWhileTracedRequestsExplainTheCalls(t *testing.T) {
+	s := newServer(t)
+	s.visit(head(1) + head(2))
+	s.visit(untraced("/status"))
+	s.visit(head(3))
+	s.call("/api")
+	s.call("/api", 1, 2, 3)
+	s.call("/api", 1, 2, 3)
+	s.call("/api")
+}
+
 func TestALoopInheritsNothingWhenAnHonestCallComesFirst(t *testing.T) {
 	s := newServer(t)
 	s.call("/functions/v1/self")
