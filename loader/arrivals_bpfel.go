@@ -35,7 +35,7 @@ type arrivalsDialogue struct {
 	Arrivals   uint64
 	ReportedAt uint64
 	Bytes      uint64
-	Speech     uint32
+	Speech     arrivalsSpeech
 	Sent       uint32
 	Tunnelled  bool
 	NameLength uint8
@@ -137,6 +137,16 @@ type arrivalsSend struct {
 	Name       [255]uint8
 	_          [7]byte
 }
+
+type arrivalsSpeech uint32
+
+const (
+	arrivalsSpeechSPEECH_UNKNOWN arrivalsSpeech = 0
+	arrivalsSpeechSPEECH_NONE    arrivalsSpeech = 1
+	arrivalsSpeechSPEECH_CONNECT arrivalsSpeech = 2
+	arrivalsSpeechSPEECH_TLS     arrivalsSpeech = 3
+	arrivalsSpeechSPEECH_OTHER   arrivalsSpeech = 4
+)
 
 type arrivalsTreatment uint32
 

@@ -30,6 +30,7 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newBlockCommand(),
 		newCACommand(),
 		newCheckCommand(),
 		newDemoCommand(),
@@ -37,10 +38,12 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		newExecCommand(),
 		newExplainCommand(),
 		newJanitorCommand(),
+		newResetCommand(),
 		newRunCommand(),
 		newStatusCommand(),
 		newTopCommand(),
 		newTraceCommand(),
+		newUnblockCommand(),
 		newUninstallCommand(),
 		newVersionCommand(),
 	)

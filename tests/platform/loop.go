@@ -68,6 +68,13 @@ func newReports() *reports { return &reports{map[string]report{}, map[*instance]
 // Run sets a loop off, and waits until none of its calls is left.
 func (p *Platform) Run(loop Loop) Outcome {
 	p.t.Helper()
+	return p.Begin(loop)()
+}
+
+// Begin sets a loop off, and returns once the user has been answered. wait does
+// the rest of Run.
+func (p *Platform) Begin(loop Loop) (wait func() Outcome) {
+	p.t.Helper()
 	first := order{
 		ID: rand.Text() + "-", Route: loop.Through, Gateway: loop.Over, Wait: loop.Shape == Waiting,
 		Width: 1, Hops: cmp.Or(loop.Hops, 120), Pad: loop.Padding, Deadline: time.Now().Add(rig.Patience).UnixMilli(),
@@ -82,8 +89,11 @@ func (p *Platform) Run(loop Loop) Outcome {
 	if reply.Status != http.StatusOK {
 		p.t.Fatalf("the user's own request: %d %s", reply.Status, reply.Body)
 	}
+	return func() Outcome { return p.await(first) }
+}
 
-	var outcome Outcome
+func (p *Platform) await(first order) (outcome Outcome) {
+	p.t.Helper()
 	rig.Await(p.t, "the order that the loop still waits for", func() string {
 		p.collectReports()
 		outcome = Outcome{}

@@ -26,6 +26,10 @@ func (c Client) Status(ctx context.Context) (*Status, error) {
 
 // get decodes the reply into value.
 func (c Client) get(ctx context.Context, path string, value any) error {
+	return c.ask(ctx, http.MethodGet, path, nil, value)
+}
+
+func (c Client) ask(ctx context.Context, method, path string, body []byte, value any) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	conn, err := Dial(ctx, c.StateDir, Socket)
@@ -39,7 +43,7 @@ func (c Client) get(ctx context.Context, path string, value any) error {
 	}
 	defer conn.Close()
 
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://agent"+path, nil)
+	request, err := http.NewRequestWithContext(ctx, method, "http://agent"+path, bytes.NewReader(body))
 	if err != nil {
 		return err
 	}
@@ -52,6 +56,9 @@ func (c Client) get(ctx context.Context, path string, value any) error {
 		return fmt.Errorf("ask the agent in %s: %w", c.StateDir, err)
 	}
 	defer response.Body.Close()
+	if response.StatusCode == http.StatusNotFound && method == http.MethodPost {
+		return errors.New("the running agent is of an older release, which lacks this command; upgrade it")
+	}
 	if response.StatusCode != http.StatusOK {
 		reason, _ := io.ReadAll(response.Body)
 		return errors.New(string(bytes.TrimSpace(reason)))

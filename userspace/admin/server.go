@@ -42,10 +42,11 @@ func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func
 }
 
 // ServeCommands answers a [Client] until the server is closed.
-func ServeCommands(listener net.Listener, agent Agent, traces Traces) *Server {
+func ServeCommands(listener net.Listener, agent Agent, traces Traces, orders Orders) *Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { reply(w, agent.Status()) })
 	handleTraces(mux, traces)
+	handleOrders(mux, orders)
 	return serve(listener, mux)
 }
 

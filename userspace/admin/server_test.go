@@ -56,7 +56,7 @@ func (a slowAgent) Status() Status { <-a; return Status{} }
 func TestWaitOutlastsACommandThatCloseGaveUpOn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		listener, agent := &pipeListener{conns: make(chan net.Conn)}, make(slowAgent)
-		server := ServeCommands(listener, agent, nil)
+		server := ServeCommands(listener, agent, nil, nil)
 		command, accepted := net.Pipe()
 		defer command.Close()
 		listener.conns <- accepted

@@ -26,6 +26,8 @@ type Status struct {
 	Store         *Store `json:"store,omitempty"`
 
 	Functions []Function `json:"functions"`
+	// Blocks has all that hold, those of functions on other nodes included.
+	Blocks []Block `json:"blocks,omitempty"`
 }
 
 // Function is one function, and whether it is really guarded.
@@ -33,6 +35,8 @@ type Function struct {
 	Name    string `json:"name"`
 	Policy  string `json:"policy"` // the file
 	Observe bool   `json:"observe"`
+	// Blocked says that one of Status.Blocks is of the whole function.
+	Blocked bool `json:"blocked,omitempty"`
 	// Inspects has the hosts of its tls.inspect.
 	Inspects []string `json:"inspects,omitempty"`
 

@@ -52,6 +52,7 @@ type agent struct {
 	proxy     *proxy.Proxy
 	gate      *gate.Gate
 
+	desk       desk
 	metrics    endpoint
 	commands   *admin.Server
 	succession *upgrade.Succession
@@ -161,6 +162,7 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 	if previous != nil {
 		previous.Dismiss(upgrade.Terms{TookMetrics: a.metrics.inherited, DrainTimeout: a.DrainTimeout})
 	}
+	a.loadOrders()
 	// The predecessor has stopped reading the ring. What was held since waits there.
 	a.inbound.Start()
 	a.gate.Start(a.fail)
@@ -180,7 +182,7 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
 		a.fail(err)
 	} else {
-		a.commands = admin.ServeCommands(commands, a, a)
+		a.commands = admin.ServeCommands(commands, a, a, a)
 	}
 	a.announced.Store(true) // whoever sees the agent ready may ask for its status
 	if a.metrics.inherited {
@@ -192,6 +194,8 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 
 	a.background(func() { a.table.Sweep(a.work, a.CleanupInterval) })
 	a.background(func() { a.gate.Follow(a.work, a.noteScan) })
+	a.background(func() { a.followOrders(a.work) })
+	a.background(func() { a.reviewUnread(nil) })
 	a.spawn(func() error { return a.roster.AwaitRootLoss(a.work) })
 	a.spawn(func() error { return a.policies.Watch(a.work, a.reload) })
 	if a.authority != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"egress-guard/policy"
+	"egress-guard/userspace/functions"
 	"egress-guard/userspace/proxy/ca"
 )
 
@@ -68,13 +69,29 @@ func (a *agent) checkPolicy(p *policy.Policy) error {
 }
 
 func (a *agent) reload(set *policy.Set) {
-	previous := a.roster.Policies()
+	previous, before := a.roster.Policies(), a.roster.Functions()
 	a.roster.Apply(set)
+	a.reviewUnread(before)
 	a.gate.Rescan()
 	// A successor that hangs must not hold up the next reload.
 	a.background(func() { a.succession.WhileOwner(a.savePolicies) })
 	a.logFaults(set, previous)
 	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
+}
+
+// reviewUnread brings the policies to bear on the connections that make no
+// request that the guard could read.
+func (a *agent) reviewUnread(before []functions.Function) {
+	if a.stopping.Load() {
+		return // the policies in force may be a successor's
+	}
+	cut, err := a.gate.ReviewUnread(before, a.inbound.TLSServer)
+	if cut > 0 {
+		a.Logger.Info("cut unread connections that now meet a budget of 0, or whose host is now inspected", "connections_cut", cut)
+	}
+	if err != nil {
+		a.Logger.Warn("cannot bring the policies to all unread connections", "error", err)
+	}
 }
 
 func (a *agent) logFaults(set, previous *policy.Set) {

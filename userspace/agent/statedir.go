@@ -18,6 +18,9 @@ import (
 // policiesFile, in the state directory, has the last good policies.
 const policiesFile = "policies.json"
 
+// ordersFile, in the state directory, has the blocks, which outlive every agent.
+const ordersFile = "orders.json"
+
 // TrustDir, in the state directory, has the certificates that exec's commands trust.
 const TrustDir = "trust"
 
@@ -54,5 +57,5 @@ func Uninstall(stateDir string) error {
 		return err
 	}
 	defer lock.Close()
-	return clearState(stateDir, false)
+	return errors.Join(clearState(stateDir, false), os.RemoveAll(filepath.Join(stateDir, ordersFile)))
 }

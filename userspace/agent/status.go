@@ -54,6 +54,11 @@ func (a *agent) Status() admin.Status {
 		warn(a.pods.Err())
 	}
 
+	blocked := map[string]bool{}
+	for _, block := range a.desk.blocks() {
+		status.Blocks, blocked[block.Subject] = append(status.Blocks, describeBlock(block)), true
+	}
+
 	functions := a.gate.Scan()
 	unguarded, err := a.gate.Unguarded(functions)
 	warn(err)
@@ -65,6 +70,7 @@ func (a *agent) Status() admin.Status {
 	}
 	for _, f := range functions {
 		function := describe(f)
+		function.Blocked = blocked[f.Name]
 		function.TracesFallback = a.inbound.Fallback(f.Name)
 		function.EndsTLS = a.inbound.EndsTLS(f.Name)
 		function.OpenConnections, function.UnguardedConnections = a.datapath.OpenConnections(f.Name), unguarded[f.Name]

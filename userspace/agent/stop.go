@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -52,7 +53,7 @@ func (a *agent) stop() (superseded bool, err error) {
 		a.Logger.Warn("policies with onAgentDown: deny stay in force until an agent runs again; " +
 			"'egress-guard uninstall' ends that")
 	}
-	return false, clearState(a.StateDir, deny)
+	return false, errors.Join(clearState(a.StateDir, deny), a.dropEndedOrders())
 }
 
 // drainDeadline ends after --drain-timeout, or after a successor's if that is

@@ -82,10 +82,11 @@ func (c *Caller) Inspects(host string) bool {
 }
 
 // Enforces reports whether a request to the normalised URL could be refused: a
-// rule matches it, and the policy does more than observe. It counts nothing.
+// rule matches it, and the policy does more than observe, or else the function is
+// blocked. It counts nothing.
 func (c *Caller) Enforces(url []byte) bool {
-	p := c.binding.Load().Policy
-	return p != nil && !p.Observe && p.Match(url) != nil
+	b := c.binding.Load()
+	return b.Policy != nil && (!b.Policy.Observe && b.Policy.Match(url) != nil || c.guard.blockOf(b.Function) != nil)
 }
 
 // MayWait reports whether deciding a request with this trace may have to wait for
@@ -128,7 +129,9 @@ func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) De
 		prompt, paidFor = g.sightings.leave(b, rule, id, at)
 	}
 	if rule == nil {
-		b.function.requests[Unmatched].Add(1)
+		if !g.refuseBlocked(&d, request{from: b, url: url}) {
+			b.function.requests[Unmatched].Add(1)
+		}
 		return d
 	}
 

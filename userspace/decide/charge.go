@@ -25,6 +25,9 @@ type request struct {
 
 // charge completes d with the limiter's verdict, and counts, records and logs it.
 func (g *Guard) charge(d *Decision, charge *limiter.Charge, r request) {
+	if g.refuseBlocked(d, r) {
+		return
+	}
 	v := g.options.Limiter.Charge(*charge)
 	d.Outcome, d.Overflow = Allowed, v.Overflow
 	d.TraceRequests, d.TraceReset = v.Demand[limiter.Local], v.Reset

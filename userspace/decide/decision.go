@@ -36,6 +36,7 @@ const (
 	Global   = limiter.Global
 	Total    = limiter.Total
 	Lifetime = limiter.Lifetime
+	Blocked  = limiter.Blocked
 )
 
 // A Decision is the fate of one request, with its reason.
@@ -79,6 +80,9 @@ func (d Decision) Detail() string {
 // appendDetail leaves the function's name, the only text that is not ours, to
 // appendName.
 func (d *Decision) appendDetail(dst []byte, appendName func([]byte, string) []byte) []byte {
+	if d.Budget == Blocked {
+		return append(appendName(append(dst, "An operator has blocked function "...), d.Function), '.')
+	}
 	dst = append(dst, "Rate limit exceeded for "...)
 	switch d.Budget {
 	case Local, Lifetime:

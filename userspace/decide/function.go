@@ -20,6 +20,7 @@ type function struct {
 	requests    [outcomes]atomic.Uint64
 	connections [protocols]atomic.Uint64
 	madeUp      atomic.Uint64
+	blocked     atomic.Uint64 // requests that met a block
 	budgets     [limiter.Budgets]usage
 	reserved    atomic.Int64
 	// paths has the calls that found global or total at least half spent.

@@ -18,6 +18,7 @@ package decide
 import (
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
@@ -46,7 +47,8 @@ type Options struct {
 	Remote bool
 	Logger *slog.Logger
 	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
-	// the first of a budget in its window. It must not block.
+	// the first of a budget in its window. It must not block, and is not told
+	// of those by a [Block].
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
@@ -61,6 +63,7 @@ type Guard struct {
 	chains    *callgraph.Recorder
 	backlog   backlog
 	sightings *sightings
+	blocks    atomic.Pointer[map[string]*blockInForce] // nil if there is none
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex

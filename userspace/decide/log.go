@@ -37,13 +37,16 @@ func (g *Guard) logRefusal(call request, d Decision) {
 		return
 	}
 	r := &refusal{
-		Decision: d, host: callgraph.Host(call.url), rule: call.rule.Matches, cgroup: cgroup, callee: call.callee,
+		Decision: d, host: callgraph.Host(call.url), cgroup: cgroup, callee: call.callee,
 		chain: g.chains.Snapshot(d.Trace), linesDropped: f.unlogged.Swap(0),
+	}
+	if call.rule != nil { // a block needs none
+		r.rule = call.rule.Matches
 	}
 	if !g.backlog.add(r) {
 		f.unlogged.Add(r.linesDropped + 1)
 	}
-	if onRefusal := g.options.OnRefusal; onRefusal != nil {
+	if onRefusal := g.options.OnRefusal; onRefusal != nil && d.Budget != Blocked {
 		onRefusal(cgroup, d)
 	}
 }

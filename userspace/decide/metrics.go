@@ -68,6 +68,7 @@ func (f *function) collect(ch chan<- prometheus.Metric) {
 	for limit, n := range f.limitCounts() {
 		counter(limitsDesc, n, name, limit)
 	}
+	counter(refusalsDesc, f.blocked.Load(), name, Blocked.String())
 	for b := Local; b <= Lifetime; b++ {
 		u := &f.budgets[b]
 		counter(refusalsDesc, u.refusals.Load(), name, b.String())

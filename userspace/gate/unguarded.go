@@ -2,6 +2,7 @@ package gate
 
 import (
 	"errors"
+	"iter"
 	"slices"
 
 	"egress-guard/loader"
@@ -38,11 +39,7 @@ func countUnguarded(scanned []namespaces.Function, outbound []sockets.Socket, gu
 	counts := map[string]int{}
 	for _, sock := range outbound {
 		o, ok := owners[sock.Cgroup]
-		if !ok || guarded[sock.Cookie] || !o.Policy.Steers(sock.Remote) {
-			continue
-		}
-		local := sock.Remote.Addr().IsLoopback() || sock.Remote.Addr() == sock.Local.Addr()
-		if o.Pod == "" || !local { // in a pod that is most likely a sidecar's, and no egress
+		if ok && !guarded[sock.Cookie] && o.Policy.Steers(sock.Remote) && !toSidecar(o.Member, sock) {
 			counts[o.function]++
 		}
 	}
@@ -61,24 +58,41 @@ func (g *Gate) guardedSockets() map[uint64]bool {
 	return guarded
 }
 
-// outboundSocketsOf lists each of the functions' namespaces once.
-func outboundSocketsOf(scanned []namespaces.Function) ([]sockets.Socket, error) {
-	var (
-		outbound []sockets.Socket
-		errs     []error
-	)
-	for inode, pid := range namespaces.Processes(scanned) {
-		ns, err := netns.Open(netns.Path(pid))
-		if err != nil {
-			continue // the process has ended since the scan
-		}
-		if ns.Inode() == inode {
-			found, err := outboundSockets(ns)
-			outbound, errs = append(outbound, found...), append(errs, err)
-		}
-		_ = ns.Close()
+// toSidecar reports whether a socket with no slot most likely talks to another
+// container of its pod, which is no egress.
+func toSidecar(owner functions.Member, sock sockets.Socket) bool {
+	return owner.Pod != "" && (sock.Remote.Addr().IsLoopback() || sock.Remote.Addr() == sock.Local.Addr())
+}
+
+func outboundSocketsOf(scanned []namespaces.Function) (outbound []sockets.Socket, _ error) {
+	var errs []error
+	for _, found := range outboundByNamespace(scanned, &errs) {
+		outbound = append(outbound, found...)
 	}
 	return outbound, errors.Join(errs...)
+}
+
+// outboundByNamespace yields each of the functions' namespaces once, with its
+// outbound sockets. It adds to errs what it could not list.
+func outboundByNamespace(scanned []namespaces.Function, errs *[]error) iter.Seq2[*netns.Namespace, []sockets.Socket] {
+	return func(yield func(*netns.Namespace, []sockets.Socket) bool) {
+		for inode, pid := range namespaces.Processes(scanned) {
+			ns, err := netns.Open(netns.Path(pid))
+			if err != nil {
+				continue // the process has ended since the scan
+			}
+			more := true
+			if ns.Inode() == inode {
+				found, err := outboundSockets(ns)
+				*errs = append(*errs, err)
+				more = yield(ns, found)
+			}
+			_ = ns.Close()
+			if !more {
+				return
+			}
+		}
+	}
 }
 
 // outboundSockets returns the established TCP sockets that no listener accepted.

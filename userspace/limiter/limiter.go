@@ -38,10 +38,16 @@ const (
 
 	// Budgets is the length of an array indexed by Budget.
 	Budgets = int(Lifetime) + 1
+
+	// Blocked is no limit of a rule. It stands for an operator's block in a refusal.
+	Blocked Budget = 255
 )
 
 // String returns the budget's key in a policy file.
 func (b Budget) String() string {
+	if b == Blocked {
+		return "blocked"
+	}
 	return [Budgets]string{"", "local", "global", "total", "lifetime"}[b]
 }
 

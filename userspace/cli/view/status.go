@@ -28,6 +28,7 @@ func Status(w io.Writer, s *admin.Status, now time.Time) error {
 	for _, f := range s.Functions {
 		p.row(f.Name, state(f), f.Stats.Allowed, f.Stats.Refused, f.Stats.WouldRefuse, f.Stats.Unmatched, f.OpenConnections, attachments(f))
 	}
+	p.table(blockTable(s.Blocks, now))
 
 	if slices.ContainsFunc(s.Functions, func(f admin.Function) bool { return len(f.Stats.Budgets) > 0 }) {
 		p.row()
@@ -69,6 +70,8 @@ func headline(s *admin.Status, now time.Time) string {
 
 func state(f admin.Function) string {
 	switch {
+	case f.Blocked && (f.Guarded || f.Waiting):
+		return "BLOCKED"
 	case f.Waiting:
 		return "waiting"
 	case !f.Guarded:

@@ -22,6 +22,7 @@ type Top struct {
 	Time      time.Time     `json:"time"`
 	Functions []TopFunction `json:"functions"`
 	Traces    []admin.Trace `json:"traces"`
+	Blocks    []admin.Block `json:"blocks,omitempty"`
 
 	status *admin.Status
 }
@@ -64,7 +65,7 @@ func NewTop(before, now Sample) Top {
 		return float64(to-from) / now.Time.Sub(before.Time).Seconds()
 	}
 
-	top := Top{Time: now.Time, Functions: []TopFunction{}, Traces: now.Traces, status: now.Status}
+	top := Top{Time: now.Time, Functions: []TopFunction{}, Traces: now.Traces, Blocks: now.Status.Blocks, status: now.Status}
 	for _, f := range WithValues(now.Status.Functions) {
 		row := topFunction(f)
 		row.RequestsPerSecond = rate(earlier[f.Name].Requests, row.Requests)
@@ -111,7 +112,7 @@ func used(b *admin.Budget) float64 { return float64(b.Latest) / float64(max(b.Li
 func (t Top) Write(w io.Writer, height int) error {
 	const otherLines = 6 // the headline, two headers, two gaps and "n more"
 	functions, traces := t.Functions, t.Traces
-	extras := []table{t.paths(), t.unreadHosts()}
+	extras := []table{blockTable(t.Blocks, t.Time), t.paths(), t.unreadHosts()}
 	if height > 0 {
 		room := height - otherLines
 		for i := range extras {

@@ -20,11 +20,12 @@ const (
 	eventBurst        = 25
 )
 
-type refusal struct {
-	uid      string
-	pod      *pod
-	decision decide.Decision
-	time     time.Time
+// A notice is an Event that waits to be sent.
+type notice struct {
+	uid             string
+	pod             *pod
+	reason, message string
+	time            time.Time
 }
 
 // Refused puts an Event on the pod that has this cgroup, unless it has had one
@@ -38,10 +39,41 @@ func (p *Pods) Refused(cgroup string, d decide.Decision) {
 	if pod == nil || now.Sub(p.reported[uid]) < podEventInterval {
 		return
 	}
+	reason, verb := "EgressRefused", "are refused"
+	if d.Outcome == decide.WouldRefuse {
+		reason, verb = "EgressWouldBeRefused", "would be refused"
+	}
+	message := fmt.Sprintf("Outbound requests of function %s %s with 429: the %s budget of %d is spent. %s",
+		d.Function, verb, d.Budget, d.Limit, d.Detail())
 	select {
-	case p.refusals <- refusal{uid, pod, d, now}:
+	case p.notices <- notice{uid, pod, reason, message, now}:
 		p.reported[uid] = now
 	default:
+	}
+}
+
+// Blocked puts one Event on each pod that has one of these cgroups, however
+// lately it has had another. It does not wait.
+func (p *Pods) Blocked(cgroups []string, b decide.Block) {
+	end := "'egress-guard unblock'"
+	if !b.Until.IsZero() {
+		end = b.Until.UTC().Format(time.RFC3339)
+	}
+	message := fmt.Sprintf("An operator has blocked function %s. Its outbound requests are refused with 429 until %s.", b.Function, end)
+
+	p.quick.Lock()
+	defer p.quick.Unlock()
+	told := map[string]bool{}
+	for _, cgroup := range cgroups {
+		uid := locate(cgroup).uid
+		if told[uid] || p.pods[uid] == nil {
+			continue
+		}
+		told[uid] = true
+		select {
+		case p.notices <- notice{uid, p.pods[uid], "EgressBlocked", message, time.Now()}:
+		default:
+		}
 	}
 }
 
@@ -50,28 +82,22 @@ func (p *Pods) sendEvents(ctx context.Context) {
 	for pace.Wait(ctx) == nil {
 		select {
 		case <-ctx.Done():
-		case r := <-p.refusals:
+		case r := <-p.notices:
 			if err := p.api.create(ctx, "/api/v1/namespaces/"+r.pod.Namespace+"/events", r.event(p.opts.NodeName)); err != nil {
-				p.opts.Logger.Warn("cannot record a refusal as an Event", "pod", r.pod.String(), "error", err)
+				p.opts.Logger.Warn("cannot record an Event", "pod", r.pod.String(), "error", err)
 			}
 		}
 	}
 }
 
-func (r refusal) event(node string) eventObject {
-	d := r.decision
-	reason, verb := "EgressRefused", "are refused"
-	if d.Outcome == decide.WouldRefuse {
-		reason, verb = "EgressWouldBeRefused", "would be refused"
-	}
+func (r notice) event(node string) eventObject {
 	return eventObject{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: r.pod.Name + "-", Namespace: r.pod.Namespace},
 		// kubectl looks a static pod's Events up by the kubelet's UID, which is the cgroup's.
 		InvolvedObject: objectReference{APIVersion: "v1", Kind: "Pod", Namespace: r.pod.Namespace, Name: r.pod.Name, UID: types.UID(r.uid)},
 		Type:           "Warning",
-		Reason:         reason,
-		Message: fmt.Sprintf("Outbound requests of function %s %s with 429: the %s budget of %d is spent. %s",
-			d.Function, verb, d.Budget, d.Limit, d.Detail()),
+		Reason:         r.reason,
+		Message:        r.message,
 		Source:         eventSource{Component: component, Host: node},
 		FirstTimestamp: metav1.NewTime(r.time),
 		LastTimestamp:  metav1.NewTime(r.time),

@@ -53,7 +53,7 @@ type Pods struct {
 	procDir   string
 	watch     *watcher
 	daemonSet *daemonSet // nil without Options.DaemonSet
-	refusals  chan refusal
+	notices   chan notice
 	wake      chan struct{} // a wait has begun
 	dirty     chan struct{} // pods must be saved
 	changed   chan struct{} // see Changed
@@ -96,7 +96,7 @@ func start(ctx context.Context, opts Options, client *api, procDir string) (*Pod
 		opts:     opts,
 		api:      client,
 		procDir:  procDir,
-		refusals: make(chan refusal, eventBurst),
+		notices:  make(chan notice, eventBurst),
 		wake:     make(chan struct{}, 1),
 		dirty:    make(chan struct{}, 1),
 		changed:  make(chan struct{}, 1),

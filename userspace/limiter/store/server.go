@@ -80,6 +80,7 @@ func (s *server) redact(err error) error {
 // An answer is the server's decision on a charge.
 type answer struct {
 	limiter.Shared
+	asked time.Time
 	// A refusal can be repeated from memory until holds, and has reset by resets.
 	holds, resets time.Time
 	localEnd      int64 // on the server's clock; it names the window to refund
@@ -191,7 +192,7 @@ func (s *server) run(ctx context.Context, c *limiter.Charge, r request) (answer,
 
 	// The server read its clock after sent, and rounded it down.
 	earliest := func(ms int64) time.Time { return sent.Add(time.Duration(ms-1) * time.Millisecond) }
-	a := answer{holds: earliest(reply[1]), localEnd: reply[9]}
+	a := answer{asked: sent, holds: earliest(reply[1]), localEnd: reply[9]}
 	a.Spent, a.RetryAfter = limiter.Budget(reply[0]), time.Duration(reply[1])*time.Millisecond
 	a.resets = time.Now().Add(a.RetryAfter)
 	if a.Spent == limiter.Lifetime {
@@ -206,21 +207,29 @@ func (s *server) run(ctx context.Context, c *limiter.Charge, r request) (answer,
 	return a, nil
 }
 
-// eval runs a script, and returns by ctx's deadline. The client alone would not
-// while its queue is full, or while it reconnects.
+// eval runs a script of a charge, which returns numbers.
 func (s *server) eval(ctx context.Context, script *valkey.Lua, keys, args []string) ([]int64, error) {
+	result, err := s.exec(ctx, script, keys, args)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil, fmt.Errorf("no answer within %v (--store-timeout)", s.config.Timeout)
+	} else if err != nil {
+		return nil, err
+	}
+	return result.AsIntSlice()
+}
+
+// exec runs a script, and returns by ctx's deadline. The client alone would not
+// while its queue is full, or while it reconnects.
+func (s *server) exec(ctx context.Context, script *valkey.Lua, keys, args []string) (result valkey.ValkeyResult, err error) {
 	done := make(chan valkey.ValkeyResult, 1)
 	go func() { done <- script.Exec(ctx, s.client, keys, args) }()
 	select {
-	case result := <-done:
-		reply, err := result.AsIntSlice()
-		if err == nil {
-			return reply, nil
+	case result = <-done:
+		if err = result.Error(); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+			err = s.redact(err)
 		}
-		if !errors.Is(err, context.DeadlineExceeded) {
-			return nil, s.redact(err)
-		}
+		return result, err
 	case <-ctx.Done():
+		return result, ctx.Err()
 	}
-	return nil, fmt.Errorf("no answer within %v (--store-timeout)", s.config.Timeout)
 }

@@ -17,6 +17,7 @@ const maxSpent = 16384
 type spentBudgets struct {
 	mu      sync.RWMutex
 	budgets map[spentKey]spentBudget
+	cleared time.Time
 }
 
 type spentKey struct {
@@ -67,6 +68,9 @@ func (s *spentBudgets) remember(c *limiter.Charge, a answer) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if a.asked.Before(s.cleared) {
+		return // a reset may have freed the budget since
+	}
 	if s.budgets == nil {
 		s.budgets = make(map[spentKey]spentBudget)
 	}
@@ -86,4 +90,11 @@ func (s *spentBudgets) prune(now time.Time) {
 	if len(s.budgets) == 0 {
 		s.budgets = nil // a map never shrinks
 	}
+}
+
+// clear forgets all refusals, and those that are still on their way.
+func (s *spentBudgets) clear() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.budgets, s.cleared = nil, time.Now()
 }

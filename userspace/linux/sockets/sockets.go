@@ -1,5 +1,6 @@
 // Package sockets lists the TCP sockets of the calling thread's network
-// namespace, each with its cgroup, through the kernel's socket diagnostics.
+// namespace, each with its cgroup, through the kernel's socket diagnostics. It can
+// also end their connections.
 //
 // vishvananda/netlink can list them too, but it drops the cgroup, and cannot
 // ask for the listeners alone.
@@ -51,6 +52,9 @@ type Socket struct {
 	State                 State
 	Local, Remote         netip.AddrPort
 	Cookie, Inode, Cgroup uint64
+
+	family uint8
+	id     [48]byte // struct inet_diag_sockid, as the kernel gave it
 }
 
 // TCP returns the sockets that are in one of the states.
@@ -103,6 +107,8 @@ func decode(data []byte) (Socket, error) {
 		Remote: endpoint(msg.Dst, msg.Dport),
 		Cookie: uint64(msg.Cookie[1])<<32 | uint64(msg.Cookie[0]),
 		Inode:  uint64(msg.Inode),
+		family: msg.Family,
+		id:     [48]byte(data[4:]),
 	}
 	attributes, err := netlink.NewAttributeDecoder(data[size:])
 	if err != nil {

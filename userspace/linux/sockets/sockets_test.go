@@ -17,7 +17,7 @@ var reply, _ = hex.DecodeString("02010000" + "1f900050" +
 func TestDecode(t *testing.T) {
 	want := Socket{
 		State: Established, Local: netip.MustParseAddrPort("10.0.0.1:8080"), Remote: netip.MustParseAddrPort("10.0.0.2:80"),
-		Cookie: 4<<32 | 3, Inode: 5, Cgroup: 6,
+		Cookie: 4<<32 | 3, Inode: 5, Cgroup: 6, family: 2, id: [48]byte(reply[4:]),
 	}
 	if got, err := decode(reply); err != nil || got != want {
 		t.Errorf("got %+v, %v; want %+v", got, err, want)

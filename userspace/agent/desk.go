@@ -1,0 +1,226 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/google/renameio/v2"
+
+	"egress-guard/userspace/agent/orders"
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/logs"
+	"egress-guard/userspace/wire/trace"
+)
+
+// ordersInterval is the time between two looks at the store's orders, and at
+// the ends of blocks.
+const ordersInterval = 500 * time.Millisecond
+
+// desk has the operators' orders. Its lock is held for the whole of a command,
+// and for each use of the book. No request, scrape or status takes it.
+type desk struct {
+	sync.Mutex
+	book  orders.Book
+	saved []byte // what the state directory has of it
+	// enforced has, by function, when each block that this agent has acted on was given.
+	enforced map[string]time.Time
+
+	inForce atomic.Pointer[[]orders.Order]
+}
+
+// blocks returns those that hold now, by function.
+func (d *desk) blocks() []orders.Order {
+	now := time.Now()
+	return slices.DeleteFunc(slices.Clone(*d.inForce.Load()), func(o orders.Order) bool { return !o.Holds(now) })
+}
+
+// loadOrders has the guard refuse what the last agent had blocked. That one
+// must take no more commands.
+func (a *agent) loadOrders() {
+	a.desk.book = orders.Book{}
+	saved, err := os.ReadFile(filepath.Join(a.StateDir, ordersFile))
+	if err == nil {
+		_, err = a.desk.book.Merge(saved, time.Now())
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		a.Logger.Error("cannot read the last agent's blocks", "file", ordersFile, "error", err)
+	}
+	a.desk.saved = saved
+	a.setBlocks()
+}
+
+// saveOrders keeps the book for the next agent.
+func (a *agent) saveOrders() error {
+	encoded := a.desk.book.Encode()
+	if bytes.Equal(encoded, a.desk.saved) {
+		return nil
+	}
+	if err := renameio.WriteFile(filepath.Join(a.StateDir, ordersFile), encoded, 0o600, renameio.WithTempDir(a.StateDir)); err != nil {
+		return fmt.Errorf("the next agent will not know of this: %w", err)
+	}
+	a.desk.saved = encoded
+	return nil
+}
+
+// dropEndedOrders leaves the book in the state directory only while a block holds.
+func (a *agent) dropEndedOrders() error {
+	if len(a.desk.blocks()) > 0 {
+		return nil
+	}
+	return os.RemoveAll(filepath.Join(a.StateDir, ordersFile))
+}
+
+// followOrders ends blocks on time, and keeps in step with the store, until ctx ends.
+func (a *agent) followOrders(ctx context.Context) {
+	complaints := logs.New(1.0/60, 1)
+	for {
+		if err := a.keepOrders(); err != nil && complaints.Allow("") {
+			a.Logger.Warn("cannot carry out all blocks and resets", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(ordersInterval):
+		}
+	}
+}
+
+func (a *agent) keepOrders() error {
+	a.desk.Lock()
+	defer a.desk.Unlock()
+	var unshared, unsaved error
+	if a.store != nil && a.store.Status().Up {
+		unshared = a.shareOrders()
+	}
+	_, uncut := a.enforceBlocks()
+	if !a.stopping.Load() { // the file may be a successor's by now
+		unsaved = a.saveOrders()
+	}
+	return errors.Join(unshared, uncut, unsaved)
+}
+
+// shareOrders takes in what the store has, and gives it what it lacks. If two
+// nodes write at once, the one whose order was lost writes again next time.
+func (a *agent) shareOrders() error {
+	shared, err := a.store.ReadOrders()
+	if err != nil {
+		return err
+	}
+	news, err := a.desk.book.Merge(shared, time.Now())
+	if err != nil {
+		return fmt.Errorf("the store's orders: %w", err)
+	}
+	var errs []error
+	for _, order := range news {
+		if order.Kind != orders.Block {
+			errs = append(errs, a.forget(order))
+		}
+	}
+	if own := a.desk.book.Encode(); !bytes.Equal(own, shared) {
+		errs = append(errs, a.store.WriteOrders(own, orders.Memory))
+	}
+	return errors.Join(errs...)
+}
+
+// setBlocks tells the guard, the status and the metrics of the blocks that hold.
+func (a *agent) setBlocks() []orders.Order {
+	holding := a.desk.book.Holding(time.Now())
+	blocks := make([]decide.Block, len(holding))
+	for i, o := range holding {
+		blocks[i] = decide.Block{Function: o.Subject, Until: o.Until}
+	}
+	a.guard.SetBlocks(blocks)
+	a.desk.inForce.Store(&holding)
+	return holding
+}
+
+// enforceBlocks acts on each block that is new to this agent or has ended, and
+// returns how many connections it has cut. The guard hears first, so that a client
+// which connects again is refused.
+func (a *agent) enforceBlocks() (cut int, err error) {
+	before := a.desk.enforced
+	a.desk.enforced = map[string]time.Time{}
+	var errs []error
+	for _, block := range a.setBlocks() {
+		a.desk.enforced[block.Subject] = block.Given
+		if !before[block.Subject].Equal(block.Given) {
+			n, err := a.beginBlock(block)
+			cut, errs = cut+n, append(errs, err)
+		}
+		delete(before, block.Subject)
+	}
+	for function := range before {
+		a.Logger.Info("function unblocked", "function", function)
+	}
+	return cut, errors.Join(errs...)
+}
+
+func (a *agent) beginBlock(block orders.Order) (cut int, err error) {
+	attrs := []any{"function", block.Subject}
+	if !block.Until.IsZero() {
+		attrs = append(attrs, "until", block.Until.UTC().Format(time.RFC3339))
+	}
+	if !a.stopping.Load() { // a successor cuts for itself
+		cut, err = a.gate.Cut(block.Subject)
+		a.tellPods(block)
+	}
+	a.Logger.Warn("function blocked", append(attrs, "connections_cut", cut)...)
+	return cut, err
+}
+
+// tellPods puts an Event on each pod that a block cuts off.
+func (a *agent) tellPods(block orders.Order) {
+	if a.pods == nil {
+		return
+	}
+	all := a.roster.Functions()
+	key, _ := functionOf(all, block.Subject)
+	var cgroups []string
+	for _, f := range all {
+		if f.Name == key {
+			for _, member := range f.Members {
+				cgroups = append(cgroups, member.Path)
+			}
+		}
+	}
+	a.pods.Blocked(cgroups, decide.Block{Function: block.Subject, Until: block.Until})
+}
+
+// forget carries out a reset. An error is the store's.
+func (a *agent) forget(order orders.Order) error {
+	var reset limiter.Reset
+	switch order.Kind {
+	case orders.ResetTrace:
+		reset.Trace, _ = trace.ParseID(order.Subject) // one that is not valid matches no count
+		a.Logger.Info("counts reset", "trace_id", order.Subject)
+	case orders.ResetFunction:
+		all := a.roster.Functions()
+		reset.Function = func(name string) bool {
+			if !strings.HasPrefix(name, order.Subject) {
+				return false
+			}
+			key, _ := functionOf(all, name)
+			return name == order.Subject || key == order.Subject
+		}
+		a.Logger.Info("counts reset", "function", order.Subject)
+	default: // a later release has given it
+		return nil
+	}
+	if a.store == nil {
+		a.table.Forget(reset)
+		return nil
+	}
+	return a.store.Forget(reset, strconv.FormatInt(order.Given.UnixNano(), 10))
+}
