@@ -9,8 +9,8 @@ import (
 )
 
 // defaultSkipPorts are those of SSH, mail, DNS, databases and queues, which
-// carry no HTTP.
-var defaultSkipPorts = []uint16{22, 25, 53, 465, 587, 3306, 5432, 6379, 9092, 11211, 27017}
+// carry no HTTP, and of OTLP, whose exports are no calls.
+var defaultSkipPorts = []uint16{22, 25, 53, 465, 587, 3306, 4317, 4318, 5432, 6379, 9092, 11211, 27017}
 
 var hostSyntax = regexp.MustCompile(`^(\*\.)?([-a-z0-9_]{1,63}\.)*[-a-z0-9_]{1,63}$`)
 

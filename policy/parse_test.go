@@ -52,7 +52,7 @@ func TestStoredFiles(t *testing.T) {
 		"edge-runtime.json": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout"},
 			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}}},
-			Skip:  Destinations{Ports: []uint16{22, 25, 53, 465, 587, 3306, 5432, 6379, 9092, 11211, 27017}},
+			Skip:  Destinations{Ports: []uint16{22, 25, 53, 465, 587, 3306, 4317, 4318, 5432, 6379, 9092, 11211, 27017}},
 		},
 		"every-field.yaml": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout", `/system.slice/fn\x2d*.service`},

@@ -406,3 +406,15 @@ func TestStatsNameUnreadHostsAndThePathsOfASpentBudget(t *testing.T) {
 	}
 	equal(t, "the busiest path", w.Stats()[0].Paths[0], callgraph.Path{URL: "http://api.test/pay", Requests: 100, OverBudget: 98})
 }
+
+func TestSendsOnTLSThatOffersNoHTTPAreNoCalls(t *testing.T) {
+	w := newWorld(t, 10)
+	a := w.function("a", fiveEach)
+	a.OffersTLS("gw:443", false)
+	equal(t, "arrivals after sends to a database", goRound(callUnread, a), endless)
+	equal(t, "unread hosts", len(w.Stats()[0].Unread), 0)
+
+	a.OffersTLS("gw:443", true)
+	a.OffersTLS("gw:443", false)
+	equal(t, "calls to a port that also serves HTTP", goRound(callUnread, a) <= 5, true)
+}

@@ -61,6 +61,9 @@ func (c *Caller) Bind(s policy.Selection) {
 		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
 			return r.Budget.Total != policy.Unlimited
 		})
+		if slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool { return r.Per != policy.Per{} }) {
+			next.function.splits.Store(true)
+		}
 		c.guard.sightings.join(next)
 	}
 	old := c.binding.Swap(next)

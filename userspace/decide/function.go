@@ -25,6 +25,8 @@ type function struct {
 	// paths has the calls that found global or total at least half spent.
 	paths  callgraph.Paths
 	values values
+	// splits says that one of its rules has had a "per".
+	splits atomic.Bool
 
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64

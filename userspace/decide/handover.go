@@ -28,6 +28,8 @@ type savedHost struct {
 	Authority string
 	Bytes     int64
 	Turn      uint64
+
+	OfferedHTTP, OfferedOther bool
 }
 
 type savedSighting struct {
@@ -72,7 +74,7 @@ func (s *sightings) save() savedArrivals {
 	for _, p := range s.parties {
 		party := savedParty{Function: p.function, Scope: p.scope}
 		for _, host := range p.hosts {
-			party.Hosts = append(party.Hosts, savedHost{host.authority, host.bytes, host.turn})
+			party.Hosts = append(party.Hosts, savedHost{host.authority, host.bytes, host.turn, host.offeredHTTP, host.offeredOther})
 		}
 		for _, q := range p.queues() {
 			for seen := q.oldest; seen != nil; seen = seen.newer {
@@ -116,6 +118,7 @@ func (s *sightings) restore(saved *savedArrivals) {
 		for _, old := range party.Hosts {
 			host := p.host(old.Authority)
 			host.bytes, host.turn = host.bytes+old.Bytes, max(host.turn, old.Turn)
+			host.offeredHTTP, host.offeredOther = host.offeredHTTP || old.OfferedHTTP, host.offeredOther || old.OfferedOther
 			if _, rule := host.match(p); rule != nil {
 				p.sentTurn = max(p.sentTurn, host.turn)
 			}

@@ -65,7 +65,11 @@ func (f *function) collect(ch chan<- prometheus.Metric) {
 	if n := f.madeUp.Load(); n > 0 {
 		counter(madeUpDesc, n, name)
 	}
-	for limit, n := range f.limitCounts() {
+	hits := f.limitCounts()
+	if f.splits.Load() && hits[limitValues] == 0 {
+		hits[limitValues] = 0 // so that no value of a user's can add a series
+	}
+	for limit, n := range hits {
 		counter(limitsDesc, n, name, limit)
 	}
 	for b := Local; b <= Lifetime; b++ {

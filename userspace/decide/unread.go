@@ -21,6 +21,8 @@ type unreadHost struct {
 	bytes     int64
 	turn      uint64  // of the last send
 	sender    *Caller // nil if that was before an upgrade
+	// These say what the function's ClientHellos to it have offered.
+	offeredHTTP, offeredOther bool
 
 	// rule is the match of policy for the host, or nil.
 	policy *policy.Policy
@@ -49,6 +51,23 @@ func (c *Caller) SentUnread(authority string, bytes int64) {
 		}
 	}
 }
+
+// OffersTLS notes a ClientHello to authority. The kernel reports sends on all TLS
+// alike, and only this tells those to a database from calls.
+func (c *Caller) OffersTLS(authority string, mayBeHTTP bool) {
+	b, s := c.binding.Load(), c.guard.sightings
+	if b.Policy == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	host := b.party.host(authority)
+	host.offeredHTTP = host.offeredHTTP || mayBeHTTP
+	host.offeredOther = host.offeredOther || !mayBeHTTP
+}
+
+// takesCalls reports whether the function has sent to the host what may be HTTP.
+func (h *unreadHost) takesCalls() bool { return h.turn != 0 && (h.offeredHTTP || !h.offeredOther) }
 
 // host returns the party's record of a host. To make room it forgets the one
 // that has been quiet for longest, and first those that match no rule.
@@ -95,6 +114,9 @@ func (h *unreadHost) match(p *party) (*binding, *policy.Rule) {
 			h.rule = from.Policy.Match([]byte(h.origin + "/"))
 		}
 	}
+	if !h.takesCalls() {
+		return from, nil
+	}
 	return from, h.rule
 }
 
@@ -116,6 +138,9 @@ func (s *sightings) unreadStats() map[string][]UnreadStats {
 	for _, p := range s.parties {
 		stats := all[p.function]
 		for _, host := range p.hosts {
+			if !host.takesCalls() {
+				continue
+			}
 			name := callgraph.Host([]byte(host.origin))
 			i := slices.IndexFunc(stats, func(known UnreadStats) bool { return known.Host == name })
 			if i < 0 {

@@ -149,8 +149,7 @@ func (g *Gate) forget(c *connection) {
 func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	g, scheme, host := c.gate, "http", call.Host
 	if call.TLS {
-		port := strconv.Itoa(int(c.latest.Dialled().Dst.Port()))
-		scheme, host = "https", []byte(net.JoinHostPort(c.serverName(string(host)), port))
+		scheme, host = "https", []byte(c.tlsAuthority(string(host)))
 	} else if len(host) == 0 {
 		host = []byte(c.latest.Dialled().Dst.String())
 	}
@@ -174,6 +173,15 @@ func (c *connection) serverName(name string) string {
 		return c.latest.Dialled().Dst.Addr().String()
 	}
 	return name
+}
+
+func (c *connection) tlsAuthority(name string) string {
+	return net.JoinHostPort(c.serverName(name), strconv.Itoa(int(c.latest.Dialled().Dst.Port())))
+}
+
+// OffersTLS implements [direct.Host].
+func (c *connection) OffersTLS(name string, mayBeHTTP bool) {
+	c.caller.OffersTLS(c.tlsAuthority(name), mayBeHTTP)
 }
 
 // Inspects implements [direct.Host].

@@ -106,10 +106,19 @@ func (s *session) decide(req *http1.Request) decide.Decision {
 		s.conn.refusal = nil
 		return *refusal
 	}
+	if s.opensReadTunnel(req) {
+		return decide.Decision{Outcome: decide.Unmatched}
+	}
 	url := s.url(req.Host, req.Target)
 	defer scratch.Put(url)
 	caller := s.conn.caller
 	return caller.DecideRequest(*url, caller.TraceOf(req.Trace, req.Fields), req.Fields)
+}
+
+// opensReadTunnel reports whether req is a CONNECT whose tunnel will be read. That is
+// no call: the calls are what goes through the tunnel, and are charged there.
+func (s *session) opensReadTunnel(req *http1.Request) bool {
+	return req.Asked() == http1.AskedConnect && req.Fault == nil && !s.unsure.Load()
 }
 
 func (s *session) enforces(host, target []byte) bool {

@@ -64,7 +64,11 @@ func TestFramingIsFollowedBothWays(t *testing.T) {
 			w.client.wantStatus(429)
 			w.server.want(get("/after"))
 			w.tell(okReply)
-			f.wantCharged(2, 1)
+			if name == "declined CONNECT" {
+				f.wantCharged(1, 1)
+			} else {
+				f.wantCharged(2, 1)
+			}
 		})
 	}
 }
@@ -301,5 +305,5 @@ func TestRequestsInsideATunnelAreCharged(t *testing.T) {
 	w.roundTrip()
 	w.client.send(get("/no"))
 	w.client.wantStatus(429)
-	f.wantCharged(2, 1)
+	f.wantCharged(1, 1)
 }

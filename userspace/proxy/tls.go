@@ -42,13 +42,20 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 	if offered != nil && offered.ServerName != "" {
 		host = offered.ServerName
 	}
+	authority, mayBeHTTP := net.JoinHostPort(host, port), offered == nil || offered.MayBeHTTP()
+	c.caller.OffersTLS(authority, mayBeHTTP)
+	if !mayBeHTTP {
+		c.countOpaque()
+		stream.Relay(client, upstream)
+		return
+	}
 	if offered != nil && c.proxy.ca != nil && c.caller.Inspects(host) {
 		c.inspect(client, upstream, host, offered.Protocols)
 		return
 	}
 
 	c.caller.CountConnection(decide.TLS)
-	url := policy.AppendURL(nil, "https", []byte(net.JoinHostPort(host, port)), nil)
+	url := policy.AppendURL(nil, "https", []byte(authority), nil)
 	if !c.caller.Decide(url, trace.ID{}).Forward() {
 		c.refuseTLS(client, upstream, alertAccessDenied)
 		return

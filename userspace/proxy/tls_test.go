@@ -235,3 +235,17 @@ func TestInspectionTroubleIsLoggedOnce(t *testing.T) {
 		})
 	}
 }
+
+func TestTLSThatOffersNoHTTPIsNeitherChargedNorInspected(t *testing.T) {
+	for _, host := range []string{"no.test", "a.seen.test"} {
+		f := newTLSFixture(t)
+		client := &tls.Config{ServerName: host, RootCAs: f.issuer.Pool, NextProtos: []string{"postgresql"}}
+		if _, _, clientErr, serverErr := handshake(f.connect(), client, serving(f.issuer.Issue(host), "postgresql")); clientErr != nil || serverErr != nil {
+			t.Fatal(host, clientErr, serverErr)
+		}
+		f.wantCharged(0, 0)
+		if got := f.stats().Connections; got["opaque"] != 1 || got["tls"] != 0 {
+			t.Errorf("%s is counted as %v", host, got)
+		}
+	}
+}

@@ -227,3 +227,11 @@ func TestTheFunctionGetsExactlyWhatIsAllowed(t *testing.T) {
 		}
 	})
 }
+
+func TestAnotherTracingHeaderCountsOnlyWithoutTraceparent(t *testing.T) {
+	sentry := "sentry-trace: " + idOf(spentID).String() + "-00f067aa0ba902b7"
+	w := newWorld().open()
+	w.send(0, head(1, sentry)+"GET / HTTP/1.1\r\n"+sentry+"\r\n\r\n")
+	w.respond(okResponse)
+	w.check(t, head(1, sentry), "429")
+}

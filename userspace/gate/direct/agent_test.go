@@ -115,6 +115,8 @@ func (w *world) Decide(call Call) (decide.Decision, bool) {
 	return decision, true
 }
 
+func (*world) OffersTLS(string, bool) {}
+
 func (w *world) Inspects(name string) bool { return name == "inspected.test" }
 
 func (w *world) Count(p decide.Protocol) {

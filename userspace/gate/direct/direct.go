@@ -34,6 +34,8 @@ type Host interface {
 	Decide(Call) (decide.Decision, bool)
 	// Inspects reports whether TLS to this server name, which may be empty, is read.
 	Inspects(serverName string) bool
+	// OffersTLS is told of each ClientHello, before any decision on it.
+	OffersTLS(serverName string, mayBeHTTP bool)
 	// Count counts the connection under a protocol.
 	Count(decide.Protocol)
 	// Release sends a segment on, once the kernel has been told the new Next.

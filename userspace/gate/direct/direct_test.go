@@ -42,6 +42,7 @@ func (s *story) Decide(call Call) (decide.Decision, bool) {
 	return decide.Decision{Outcome: decide.Allowed}, !s.slow
 }
 
+func (s *story) OffersTLS(string, bool)      {}
 func (s *story) Inspects(string) bool        { return false }
 func (s *story) Count(p decide.Protocol)     { s.counts = append(s.counts, p) }
 func (s *story) Release(part packet.Segment) { s.released += len(part.Payload()) }

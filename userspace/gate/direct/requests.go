@@ -103,12 +103,17 @@ func (c *Conn) onRequest(h Host, req *http1.Request) int {
 	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace, Fields: req.Fields})
 }
 
-// onHello charges a TLS connection that is not inspected.
+// onHello charges a TLS connection that is not inspected, unless it is not for HTTP.
 func (c *Conn) onHello(h Host, data []byte) {
 	offer, err := hello.Parse(data)
-	switch {
-	case errors.Is(err, hello.ErrIncomplete):
+	if errors.Is(err, hello.ErrIncomplete) {
 		c.Phase = Gathering
+		return
+	}
+	h.OffersTLS(offer.ServerName, offer.MayBeHTTP())
+	switch {
+	case !offer.MayBeHTTP():
+		c.leave(h, Free)
 	case err == nil && h.Inspects(offer.ServerName):
 		c.stumble()
 	default:

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 )
 
@@ -36,6 +37,15 @@ var (
 type Hello struct {
 	ServerName string   // in lower case, and empty unless it is a proper host name
 	Protocols  []string // offered with ALPN, in the client's order
+}
+
+// MayBeHTTP reports whether the client offers some version of HTTP, or leaves open
+// what it will speak. Istio's sidecars put a prefix of their own on each name.
+func (h Hello) MayBeHTTP() bool {
+	return len(h.Protocols) == 0 || slices.ContainsFunc(h.Protocols, func(name string) bool {
+		name = strings.TrimPrefix(name, "istio-")
+		return strings.HasPrefix(name, "http/") || strings.HasPrefix(name, "h2") || name == "grpc-exp"
+	})
 }
 
 // Starts reports whether data begins with the two bytes that begin a TLS

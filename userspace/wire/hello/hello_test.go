@@ -111,3 +111,14 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestMayBeHTTP(t *testing.T) {
+	for offer, want := range map[string]bool{
+		"": true, "h2": true, "http/1.0": true, "postgresql http/1.1": true, "grpc-exp": true, "istio-peer-exchange istio-h2": true,
+		"postgresql": false, "mqtt x-amzn-mqtt-ca": false, "tds/8.0": false, "istio-peer-exchange istio": false,
+	} {
+		if got := (Hello{Protocols: strings.Fields(offer)}).MayBeHTTP(); got != want {
+			t.Errorf("%q: got %v", offer, got)
+		}
+	}
+}
