@@ -232,6 +232,7 @@ func TestAnotherTracingHeaderCountsOnlyWithoutTraceparent(t *testing.T) {
 	sentry := "sentry-trace: " + idOf(spentID).String() + "-00f067aa0ba902b7"
 	w := newWorld().open()
 	w.send(0, head(1, sentry)+"GET / HTTP/1.1\r\n"+sentry+"\r\n\r\n")
-	w.respond(okResponse)
-	w.check(t, head(1, sentry), "429")
+	if want := []trace.ID{idOf(1), idOf(spentID)}; !slices.Equal(w.asked, want) || !w.ids.renew(idOf(spentID), epoch) {
+		t.Errorf("decided %v, want %v; or the second id was not kept", w.asked, want)
+	}
 }
