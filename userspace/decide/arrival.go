@@ -81,7 +81,9 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 	d := Decision{Function: call.from.Function, Trace: a.Trace}
 	value := g.valueOf(call.from, call.rule, url, a.Fields)
 	value.apply(&d, &charge)
-	g.charge(&d, &charge, request{from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unstoppable: !a.Held})
+	g.charge(&d, &charge, request{
+		from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unread: true, unstoppable: !a.Held,
+	})
 	return d
 }
 

@@ -30,10 +30,11 @@ type binding struct {
 	policy.Selection
 	// function is the caller's own, and is never reported, while no policy
 	// selects it.
-	function *function
-	totalled bool
-	source   *callgraph.Source
-	party    *party
+	function      *function
+	totalled      bool
+	limitsWaiting bool // some rule has a concurrent budget
+	source        *callgraph.Source
+	party         *party
 }
 
 func (b *binding) counter(rule *policy.Rule) limiter.Counter {
@@ -64,6 +65,9 @@ func (c *Caller) Bind(s policy.Selection) {
 		if slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool { return r.Per != policy.Per{} }) {
 			next.function.splits.Store(true)
 		}
+		next.limitsWaiting = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
+			return r.Budget.Concurrent != policy.Unlimited
+		})
 		c.guard.sightings.join(next)
 	}
 	old := c.binding.Swap(next)
@@ -95,7 +99,7 @@ func (c *Caller) Enforces(url []byte) bool {
 // something other than the CPU.
 func (c *Caller) MayWait(id trace.ID) bool {
 	p := c.binding.Load().Policy
-	return p != nil && (c.guard.options.Remote || p.ReceivedTraces && !id.IsZero())
+	return p != nil && (c.guard.options.Remote || p.InheritedTraces || p.ReceivedTraces && !id.IsZero())
 }
 
 // TraceOf returns the trace of a request that the caller sends or receives: parent,
@@ -116,6 +120,16 @@ func (c *Caller) Decide(url []byte, id trace.ID) Decision {
 // DecideRequest charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
 func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) Decision {
+	return c.decide(url, id, fields, false)
+}
+
+// DecideUnread is Decide for a TLS connection that is not inspected. Nothing shows
+// when its calls wait, so the concurrent budget neither counts nor refuses it.
+func (c *Caller) DecideUnread(url []byte) Decision {
+	return c.decide(url, trace.ID{}, header.Fields{}, true)
+}
+
+func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, unread bool) Decision {
 	b := c.binding.Load()
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
 	var rule *policy.Rule
@@ -143,8 +157,13 @@ func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) De
 		charge.Trace, charge.Except = trace.ID{}, Global
 	case b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id):
 		d.MadeUp, charge.Trace = true, trace.ID{}
+	case b.Policy.InheritedTraces && !traced:
+		if charge.Trace = g.inherit(b, charge, url); !charge.Trace.IsZero() {
+			d.Trace, d.Inherited = charge.Trace, true
+			defer b.function.heirs.charged(charge.Trace)
+		}
 	}
-	g.charge(&d, &charge, request{from: b, rule: rule, url: url, fields: fields, value: value, prompt: prompt})
+	g.charge(&d, &charge, request{from: b, rule: rule, url: url, fields: fields, value: value, prompt: prompt, unread: unread})
 	if traced && d.Forward() {
 		g.sightings.vouch(b, rule, id, at)
 	}

@@ -116,7 +116,7 @@ func (w *world) send(at int, text string) {
 }
 
 func (w *world) respond(text string) {
-	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)})
+	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)}, epoch)
 	w.written += uint32(len(text))
 }
 

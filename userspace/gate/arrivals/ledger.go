@@ -30,6 +30,12 @@ type flow struct {
 	hold
 	responses responses
 
+	// These are for `traces: inherited`.
+	served  []*service
+	endings endings
+	opened  bool // it has been followed, with its responses, from its SYN
+	spoke   bool // endings has had the function's first segment
+
 	key     loader.InboundFlow
 	seen    time.Time
 	closed  bool
@@ -46,6 +52,8 @@ type ledger struct {
 	keepsIDs bool
 	ids      idSet
 	doubts   doubts
+	serving  *serving // nil unless the function has `traces: inherited`
+	links    *links
 
 	flows    map[loader.InboundFlow]*flow
 	buffered int
@@ -69,6 +77,7 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 	switch {
 	case segment.Opens && (f == nil || f.origin != segment.Seq || f.closed):
 		f = l.follow(key, stream{origin: segment.Seq})
+		f.opened = l.serving != nil
 	case f != nil && (f.refusal != nil || f.covers(segment.Seq)):
 	case segment.Length > 0:
 		f = l.follow(key, stream{origin: segment.Seq, reader: reader{why: reasonOlder}})
@@ -98,13 +107,17 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 }
 
 // observeResponse takes a segment that the function has sent.
-func (l *ledger) observeResponse(segment *loader.InboundSegment) {
+func (l *ledger) observeResponse(segment *loader.InboundSegment, now time.Time) {
 	f := l.flows[segment.Flow]
 	if f == nil || f.refusal != nil && f.refusal.speaking {
 		return
 	}
 	if f.responses.add(segment); f.refusal != nil {
 		l.refuseIfDue(f)
+	}
+	if l.now = now; l.serving != nil {
+		l.followFrames(f, segment)
+		l.reviewServices(f)
 	}
 }
 
@@ -136,6 +149,9 @@ func (l *ledger) request(r request) {
 	if !r.http2 {
 		c.turn = f.responses.expect(r.asked, l.segment)
 	}
+	if l.serving != nil {
+		l.beginService(f, &r, c.turn)
+	}
 	if !r.trace.IsZero() {
 		l.ask(f, c)
 	}
@@ -151,6 +167,9 @@ func (l *ledger) noteUnixAndTCP(cgroup uint64, now time.Time) {
 }
 
 func (l *ledger) unreadable(why reason) {
+	if l.serving != nil {
+		l.serving.oweOne(l.now) // it may be an untraced request
+	}
 	l.doubts.raise(doubt{why, l.current.key.Cgroup}, l.now.Add(Retention))
 }
 
@@ -158,6 +177,7 @@ func (l *ledger) unreadable(why reason) {
 // bytes it need neither copy nor hold.
 func (l *ledger) settle(f *flow) {
 	l.count(f)
+	l.reviewServices(f)
 	if f.refusal != nil {
 		return
 	}
@@ -230,6 +250,7 @@ func (l *ledger) drop(key loader.InboundFlow) {
 		return
 	}
 	l.setOrder(f, loader.Order{})
+	l.endServices(f)
 	l.buffered -= f.counted
 	delete(l.flows, key)
 }

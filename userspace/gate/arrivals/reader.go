@@ -26,6 +26,7 @@ type request struct {
 	// head, or at its scheme if it is spoilable.
 	offset           int
 	http2, spoilable bool
+	stream           int // in HTTP/2
 }
 
 // findings receives what a connection turns out to carry.

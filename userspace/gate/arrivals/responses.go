@@ -11,16 +11,18 @@ const maxOpen = 1024
 
 // responses knows whose turn it is on an HTTP/1 connection.
 //
-// The kernel copies responses only while arrivals are held, and only the start of a
-// long segment. Where that is not enough, the following begins anew at a request
-// which shows that the function is idle: the function has answered since the last
-// one, the client has acknowledged all of it, and it has never been seen to pipeline.
+// The kernel copies responses only while arrivals are held or the function has
+// `traces: inherited`, and only the start of a long segment. Where that is not enough,
+// the following begins anew at a request which shows that the function is idle: the
+// function has answered since the last one, the client has acknowledged all of it, and
+// it has never been seen to pipeline.
 type responses struct {
 	followed  bool
 	pipelines bool
 	next      uint32 // the first byte that the scanner has not had
 	written   uint32 // how far the function had written at the last request
 	asked     int
+	ended     int // the turn after the last whose response was seen to end
 	open      []http1.Asked
 	scanner   http1.Response
 }
@@ -97,6 +99,7 @@ func (r *responses) note(progress http1.Progress) {
 	switch progress {
 	case http1.Ended:
 		r.open = append(r.open[:0], r.open[1:]...)
+		r.ended = r.asked - len(r.open)
 	case http1.Switched:
 		r.lose()
 	case http1.More:

@@ -64,8 +64,9 @@ type Conn interface {
 
 // A Guard stands for the function whose connection is relayed.
 type Guard interface {
-	// Charge returns nil if the request may be forwarded.
-	Charge(Request, header.Fields) *Refusal
+	// Charge returns no Refusal if the request may be forwarded. Only then may it
+	// return a Place.
+	Charge(Request, header.Fields) (Place, *Refusal)
 	// Reserve and Release account for memory beyond that of an idle connection.
 	Reserve(bytes int) bool
 	Release(bytes int)
@@ -74,6 +75,9 @@ type Guard interface {
 	AllowReset() bool
 	CountLimit(name string)
 }
+
+// A Place is what a request holds until its first HEADERS come back, or never will.
+type Place interface{ Return() }
 
 // A Request is what the relay reads of a stream's head.
 type Request struct {
@@ -132,6 +136,7 @@ func (r *Relay) Run() error {
 
 	r.mu.Lock()
 	r.clientGone = true
+	r.streams.abandon()
 	r.changed.Broadcast()
 	r.mu.Unlock()
 	err = errors.Join(err, <-responses)

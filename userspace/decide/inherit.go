@@ -1,0 +1,67 @@
+package decide
+
+import (
+	"math"
+	"sync"
+
+	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/trace"
+)
+
+// Served knows the inbound requests that functions are serving.
+type Served interface {
+	// Inherit is told of a function's call that shows no trace. It appends the traces that
+	// the call may be charged to, oldest first, and none if an untraced request could have
+	// caused it. It may block briefly.
+	Inherit(traces []trace.ID, function string, url []byte) []trace.ID
+}
+
+// heirs counts a function's calls that have inherited a trace and are not charged yet.
+// Calls that are made at once would otherwise all choose the same trace.
+type heirs struct {
+	mu      sync.Mutex
+	pending map[trace.ID]int64
+	traces  []trace.ID // for the next choice to use again
+}
+
+// inherit returns the trace with most room among those that a function is serving, or the
+// zero ID. Of equal ones it takes the oldest, whose room is the first to be of no more use.
+// Once the call is charged, [heirs.charged] must follow.
+func (g *Guard) inherit(b *binding, charge limiter.Charge, url []byte) (best trace.ID) {
+	if g.options.Served == nil {
+		return best
+	}
+	h := &b.function.heirs
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.traces = g.options.Served.Inherit(h.traces[:0], b.Function, url)
+
+	most, mostCharged := int64(math.MinInt64), int64(math.MinInt64)
+	for _, charge.Trace = range h.traces {
+		room, untouched := g.options.Limiter.Room(charge)
+		pending := h.pending[charge.Trace]
+		// A pending call may be in the count already, so a tie goes to the count.
+		if room-pending > most || room-pending == most && room > mostCharged {
+			best, most, mostCharged = charge.Trace, room-pending, room
+		}
+		if untouched && pending == 0 {
+			break
+		}
+	}
+	if best.IsZero() {
+		return best
+	}
+	if h.pending == nil {
+		h.pending = make(map[trace.ID]int64)
+	}
+	h.pending[best]++
+	return best
+}
+
+func (h *heirs) charged(id trace.ID) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.pending[id]--; h.pending[id] == 0 {
+		delete(h.pending, id)
+	}
+}
