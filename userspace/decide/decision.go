@@ -27,16 +27,17 @@ func (o Outcome) String() string {
 	return [outcomes]string{"refused", "allowed", "would_refuse", "unmatched"}[o]
 }
 
-// Budget names one of a rule's four limits.
+// Budget names one of a rule's limits.
 type Budget = limiter.Budget
 
 // The budgets.
 const (
-	Local    = limiter.Local
-	Global   = limiter.Global
-	Total    = limiter.Total
-	Lifetime = limiter.Lifetime
-	Blocked  = limiter.Blocked
+	Local      = limiter.Local
+	Global     = limiter.Global
+	Total      = limiter.Total
+	Lifetime   = limiter.Lifetime
+	Concurrent = limiter.Concurrent
+	Blocked    = limiter.Blocked
 )
 
 // A Decision is the fate of one request, with its reason.
@@ -49,8 +50,10 @@ type Decision struct {
 	RetryAfter time.Duration
 	// Function is the function's key, or key/value under a rule with "per".
 	Function string
-	// Trace is the id that the request carried, however it was charged.
-	Trace trace.ID
+	// Trace is the id that the request carried, however it was charged. If Inherited,
+	// it carried none, and was charged to this one, which its function was serving.
+	Trace     trace.ID
+	Inherited bool
 	// MadeUp says that the request was charged as untraced because its trace
 	// never reached the function; Overflow, because the table had no room for it.
 	MadeUp, Overflow bool
@@ -59,6 +62,9 @@ type Decision struct {
 	// 0 unless the request was charged to its trace.
 	TraceRequests int64
 	TraceReset    time.Duration
+	// Place must be returned once the request has its response's head, or never will.
+	// A request that is not forwarded has none.
+	Place Place
 }
 
 // Forward reports whether the request goes upstream.
@@ -95,6 +101,8 @@ func (d *Decision) appendDetail(dst []byte, appendName func([]byte, string) []by
 	switch {
 	case d.Budget == Lifetime:
 		return append(dst, ". Its lifetime budget is spent: do not retry."...)
+	case d.Budget == Concurrent:
+		dst = append(dst, ". Too many of its calls are waiting for a response"...)
 	case d.Budget == Global && d.MadeUp:
 		dst = d.Trace.AppendHex(append(dst, ". Trace "...))
 		dst = append(dst, " counts as untraced because the function made up its id: it was not received"+

@@ -21,17 +21,21 @@ type function struct {
 	connections [protocols]atomic.Uint64
 	madeUp      atomic.Uint64
 	blocked     atomic.Uint64 // requests that met a block
-	budgets     [limiter.Budgets]usage
+	budgets     [Concurrent + 1]usage
 	reserved    atomic.Int64
+	heirs       heirs
 	// paths has the calls that found global or total at least half spent.
 	paths  callgraph.Paths
 	values values
+	// splits says that one of its rules has had a "per".
+	splits atomic.Bool
 
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64
 
-	mu     sync.Mutex
-	limits map[string]limitHits
+	mu      sync.Mutex
+	limits  map[string]limitHits
+	crowded time.Time // when a refusal by the concurrent budget was last logged
 }
 
 type limitHits struct {

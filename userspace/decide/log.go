@@ -61,6 +61,9 @@ func (g *Guard) writeRefusal(r *refusal) {
 		attrs = append(attrs, "trace_id", r.Trace.String())
 	}
 	attrs = append(attrs, r.chainAttrs()...)
+	if r.Inherited {
+		attrs = append(attrs, "inherited", true)
+	}
 	if r.MadeUp {
 		attrs = append(attrs, "made_up", true)
 	}

@@ -116,7 +116,7 @@ func (w *world) send(at int, text string) {
 }
 
 func (w *world) respond(text string) {
-	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)})
+	w.observeResponse(&loader.InboundSegment{Flow: heldFlow, Seq: w.written, Length: uint32(len(text)), Payload: []byte(text)}, epoch)
 	w.written += uint32(len(text))
 }
 
@@ -226,4 +226,13 @@ func TestTheFunctionGetsExactlyWhatIsAllowed(t *testing.T) {
 			t.Fatalf("decided %v, want %v", w.asked, want)
 		}
 	})
+}
+
+func TestAnotherTracingHeaderCountsOnlyWithoutTraceparent(t *testing.T) {
+	sentry := "sentry-trace: " + idOf(spentID).String() + "-00f067aa0ba902b7"
+	w := newWorld().open()
+	w.send(0, head(1, sentry)+"GET / HTTP/1.1\r\n"+sentry+"\r\n\r\n")
+	if want := []trace.ID{idOf(1), idOf(spentID)}; !slices.Equal(w.asked, want) || !w.ids.renew(idOf(spentID), epoch) {
+		t.Errorf("decided %v, want %v; or the second id was not kept", w.asked, want)
+	}
 }

@@ -205,6 +205,7 @@ func (f *frames) endBlock(began int64, out findings) error {
 	f.text = append(append(f.text[:0], block.authority...), block.path...)
 	r := request{trace: block.parent.ID(), host: f.text[:len(block.authority)], target: f.text[len(block.authority):], http2: true}
 	r.fields = header.Decoded(block.kept)
+	r.stream = streamOf(&f.header)
 	if block.schemeAt != 0 && block.schemeAt >= began {
 		r.offset, r.spoilable = int(block.schemeAt-began), true
 	}

@@ -89,6 +89,9 @@ func (s *Store) Len() int { return s.table.Len() }
 // node makes on the server, since a trace with no room is charged as untraced.
 func (s *Store) Cap() int { return s.table.Cap() }
 
+// Room is [limiter.Table.Room]. It does not ask the server.
+func (s *Store) Room(c limiter.Charge) (room int64, untouched bool) { return s.table.Room(c) }
+
 // OnClose is [limiter.Table.OnClose].
 func (s *Store) OnClose(f func(limiter.ClosedWindow)) { s.table.OnClose(f) }
 
