@@ -27,6 +27,9 @@ type request struct {
 
 // charge completes d with the limiter's verdict, and counts, records and logs it.
 func (g *Guard) charge(d *Decision, charge *limiter.Charge, r request) {
+	if g.refuseBlocked(d, r) {
+		return
+	}
 	v, place := g.judge(charge, &r)
 	d.Outcome, d.Overflow, d.Place = Allowed, v.Overflow, place
 	d.TraceRequests, d.TraceReset = v.Demand[limiter.Local], v.Reset

@@ -20,12 +20,15 @@ type function struct {
 	requests    [outcomes]atomic.Uint64
 	connections [protocols]atomic.Uint64
 	madeUp      atomic.Uint64
+	blocked     atomic.Uint64 // requests that met a block
 	budgets     [Concurrent + 1]usage
 	reserved    atomic.Int64
 	heirs       heirs
 	// paths has the calls that found global or total at least half spent.
 	paths  callgraph.Paths
 	values values
+	// splits says that one of its rules has had a "per".
+	splits atomic.Bool
 
 	refusalLog *rate.Limiter
 	unlogged   atomic.Uint64
