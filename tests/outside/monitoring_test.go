@@ -32,16 +32,24 @@ func TestDashboardAndAlertsFitTheRealMetrics(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
 	node.Policy("a.yaml", "key: a\ncgroup: /fn/a\nrules: [{matches: '.*', ttl: 200ms, budget: {local: 2, global: 2}}]")
-	node.Policy("b.yaml", rig.Policy("b", "/fn/b", "local: 2, global: 2", "traces: received"))
+	node.Policy("b.yaml", rig.Policy("b", "/fn/b", "local: 2, global: 2, concurrent: 5", "traces: received"))
+	node.Policy("observed.yaml", rig.Policy("observed", "/fn/observed", "local: 2, global: 2", "mode: observe"))
+	node.Policy("popular.yaml", rig.Policy("popular", "/fn/popular", "local: 2, global: 2, total: 2"))
+	node.Policy("held.yaml", rig.Policy("held", "/fn/held", "local: 2, global: 2"))
+	observed, popular, held := node.Function("/fn/observed"), node.Function("/fn/popular"), node.Function("/fn/held")
 	api, a, b := node.Remote().Serve(80, nil), node.Function("/fn/a"), node.Function("/fn/b")
 	traffic := func() {
 		a.Admitted(4, api.URL, rig.NewTrace())
 		b.Admitted(1, api.URL, rig.NewTrace())
+		observed.Admitted(3, api.URL, rig.NewTrace())
+		popular.Admitted(1, api.URL, rig.NewTrace())
+		held.Admitted(1, api.URL, rig.NewTrace())
 	}
 	// A connection while no agent runs gives the kernel something to count.
 	node.Start().Kill()
 	traffic()
 	agent := node.Start("--store", startRedis(t, node.Remote(), 6379).url(), "--rate-limit-table-cleanup-interval", "1")
+	node.CLI("block", "held")
 
 	query := startPrometheus(t, node)
 	for _, expr := range dashboardQueries(t) {
@@ -52,13 +60,22 @@ func TestDashboardAndAlertsFitTheRealMetrics(t *testing.T) {
 	}
 	rules, err := os.ReadFile(monitoringDir + "alerts.yaml")
 	rig.Check(t, err)
-	for _, name := range regexp.MustCompile(`egress_guard_\w+`).FindAllString(string(rules), -1) {
-		rig.Equal(t, "an alert's metric "+name+" exists", query(name), true)
+	for _, name := range regexp.MustCompile(`[\w:]*egress_guard_[\w:]+`).FindAllString(string(rules), -1) {
+		rig.Eventually(t, "an alert's metric "+name+" exists", func() bool {
+			traffic()
+			return query(name)
+		})
 	}
-	rig.Eventually(t, "the alert on refusals fires", func() bool {
-		traffic()
-		return query(`ALERTS{alertname="EgressGuardLoopStopped", alertstate="firing", function="a"}`)
-	})
+	for function, alert := range map[string]string{
+		"a": "EgressGuardLoopStopped", "observed": "EgressGuardLoopObserved", "popular": "EgressGuardBudgetOutgrown",
+	} {
+		rig.Eventually(t, alert+" fires", func() bool {
+			traffic()
+			return query(fmt.Sprintf(`ALERTS{alertname=%q, alertstate="firing", function=%q}`, alert, function))
+		})
+		rig.Equal(t, "another alert for "+function, query(fmt.Sprintf(`ALERTS{alertname!=%q, function=%q}`, alert, function)), false)
+	}
+	rig.Equal(t, "an alert for a new block", query(`ALERTS{function="held"}`), false)
 
 	scrape, err := agent.Fetch("/metrics")
 	rig.Check(t, err)
