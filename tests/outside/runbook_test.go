@@ -81,7 +81,7 @@ func TestTheRunbooksCommandsStopALoopAndLetTheFunctionGo(t *testing.T) {
 
 			operator.follow("stop-it")
 			rig.Equal(t, "a new trace is refused by", refusedBy(rig.NewTrace()), "blocked")
-			wantText(t, operator.follow("a-block-was-left-in-place"), "blocked", "until")
+			wantText(t, operator.follow("a-block-was-left-in-place"), "BLOCKED", "until")
 
 			operator.follow("let-the-fixed-function-go")
 			rig.Equal(t, "untraced calls after the fix", checkout.Admitted(5, api.URL, rig.Untraced), 3)
