@@ -118,6 +118,7 @@ type arrivalsOwner struct {
 	_        structs.HostLayout
 	Function uint32
 	Ignores  uint32
+	Inherits uint32
 }
 
 type arrivalsRole uint32

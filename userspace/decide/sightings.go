@@ -58,6 +58,8 @@ type party struct {
 	hosts []*unreadHost
 	// sentTurn is that of the last unread send that matched a rule.
 	sentTurn uint64
+
+	untraced untracedCalls
 }
 
 // A sighting is what one party has had to do with one trace.

@@ -25,6 +25,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -63,8 +64,9 @@ type Conn interface {
 
 // A Guard stands for the function whose connection is relayed.
 type Guard interface {
-	// Charge returns nil if the request may be forwarded.
-	Charge(Request) *Refusal
+	// Charge returns no Refusal if the request may be forwarded. Only then may it
+	// return a Place.
+	Charge(Request, header.Fields) (Place, *Refusal)
 	// Reserve and Release account for memory beyond that of an idle connection.
 	Reserve(bytes int) bool
 	Release(bytes int)
@@ -74,10 +76,13 @@ type Guard interface {
 	CountLimit(name string)
 }
 
+// A Place is what a request holds until its first HEADERS come back, or never will.
+type Place interface{ Return() }
+
 // A Request is what the relay reads of a stream's head.
 type Request struct {
 	Method, Authority, Path string
-	Trace                   trace.ID
+	Trace                   trace.ID // from traceparent
 }
 
 // A Relay serves one connection.
@@ -131,6 +136,7 @@ func (r *Relay) Run() error {
 
 	r.mu.Lock()
 	r.clientGone = true
+	r.streams.abandon()
 	r.changed.Broadcast()
 	r.mu.Unlock()
 	err = errors.Join(err, <-responses)
