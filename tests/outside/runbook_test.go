@@ -99,6 +99,21 @@ func TestTheRunbooksCommandsStopALoopAndLetTheFunctionGo(t *testing.T) {
 	}
 }
 
+func TestTheRunbookStopsAFunctionInObserveMode(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	node.Policy("checkout.yaml", rig.Policy("checkout", "/fn/checkout", "local: 4, global: 3", "mode: observe"))
+	api, checkout := node.Remote().Serve(80, nil), node.Function("/fn/checkout")
+	agent := node.Start()
+	operator := newOperator(t, node, "on-a-host")
+
+	rig.Equal(t, "calls that went out", checkout.Admitted(6, api.URL, runbookTrace), 6)
+	agent.AwaitOutput("request would be refused")
+	wantText(t, operator.follow("find-the-loop"), string(runbookTrace), "6/4")
+	operator.follow("stop-it")
+	rig.Equal(t, "the trace is refused by", rig.Refused(t, checkout.Get(api.URL, runbookTrace)).Budget, "blocked")
+}
+
 func wantText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
