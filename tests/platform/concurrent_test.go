@@ -3,28 +3,45 @@
 package platform
 
 import (
+	"fmt"
 	"testing"
 
+	"egress-guard/policy"
 	"egress-guard/tests/rig"
 )
 
-func TestAWaitingLoopEndsAmongHonestUsersAndLeavesNothingSpent(t *testing.T) {
-	t.Parallel()
-	p := Start(t, Config{
-		Policy:    rig.Policy("", Cgroup("*"), "local: 20, global: 100000, concurrent: 100"),
-		Functions: []Function{{Name: "shop", Runtime: Deno}, {Name: "stock", Runtime: Deno}},
-	})
-	users := startCrowd(p, 50, 100_000, "shop", "stock")
-	users.awaitMore(100)
-
-	loop := p.Run(Loop{Through: []string{"shop"}, Shape: Waiting, Over: HTTP})
-	wantRefusals(t, loop, "concurrent")
+// wantLoopToEndAmong runs a waiting loop of one function among users, and returns once they have ended.
+func wantLoopToEndAmong(t *testing.T, users *crowd, function string) {
+	t.Helper()
+	users.awaitMore(50)
+	wantRefusals(t, users.p.Run(Loop{Through: []string{function}, Shape: Waiting, Over: HTTP, Hops: 500}), "concurrent")
 
 	unwound := users.sent.Load()
-	users.awaitMore(200)
+	users.awaitMore(150)
 	users.stop()
 	users.wantServed(unwound)
+}
+
+func TestAWaitingLoopEndsAmongHonestUsersAndLeavesNothingSpent(t *testing.T) {
+	t.Parallel()
+	starter, err := policy.Starter{Cgroups: []string{Cgroup("*")}, Hosts: []string{gatewayName}}.Text()
+	rig.Check(t, err)
+	p := Start(t, Config{Policy: starter, Functions: []Function{
+		{Name: "shop", Runtime: Deno, Traced: true}, {Name: "stock", Runtime: Deno}, {Name: "careless", Runtime: Deno},
+	}})
+
+	wantLoopToEndAmong(t, startCrowd(p, 50, 100_000, "shop", "stock"), "careless")
+
+	t.Log("The function that looped serves its own users at once.")
+	own := startCrowd(p, 50, 100, "careless", "stock")
+	own.users.Wait()
+	own.wantServed(0)
+
+	t.Log("Users and a loop can also compete for the places of one function.")
+	const places = 80
+	p.SetPolicy(rig.Policy("", Cgroup("*"), fmt.Sprint("local: 20, global: unlimited, concurrent: ", places)))
+	wantLoopToEndAmong(t, startCrowd(p, 50, 100_000, "careless", "stock"), "careless")
 
 	t.Log("Every place has come back, so a loop that is alone gets them all.")
-	rig.Equal(t, "calls that passed", p.Run(Loop{Through: []string{"shop"}, Shape: Waiting, Over: HTTP}).Passed(), 100)
+	rig.Equal(t, "calls that passed", p.Run(Loop{Through: []string{"careless"}, Shape: Waiting, Over: HTTP}).Passed(), places)
 }

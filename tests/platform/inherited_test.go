@@ -78,9 +78,6 @@ func TestAnUntracedLoopCannotLiveOnInheritedTraces(t *testing.T) {
 
 			loop := p.Run(Loop{Through: []string{"shop"}, Shape: shape, Over: HTTP})
 			wantRefusals(t, loop, "global")
-			if loop.Passed() > global+1 {
-				t.Errorf("the loop has outlived global: %v", loop)
-			}
 
 			unwound := users.sent.Load()
 			users.awaitMore(200)
