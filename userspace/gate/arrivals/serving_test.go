@@ -99,7 +99,7 @@ func TestATraceWhoseEndIsNotSeenIsServedForAWhile(t *testing.T) {
 	s.call("/api", 1, 2, 4)
 	s.wait(guessedService + 1)
 	s.call("/api", 4)
-	s.ledger.close()
+	s.close()
 	s.call("/api")
 }
 
