@@ -87,7 +87,11 @@ func (a *agent) carryOut(receipt *admin.Receipt) {
 	if a.store == nil {
 		return
 	}
-	if err := a.shareOrders(); err != nil {
+	shared, err := a.store.ReadOrders()
+	if err == nil {
+		err = a.shareOrders(shared)
+	}
+	if err != nil {
 		receipt.StoreError = err.Error()
 	} else {
 		receipt.Shared = true

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -98,11 +97,16 @@ func (a *agent) followOrders(ctx context.Context) {
 }
 
 func (a *agent) keepOrders() error {
+	var shared []byte
+	var unshared, unsaved error
+	sharing := a.store != nil && a.store.Status().Up
+	if sharing { // before the lock, so that a frozen store does not hold up a command
+		shared, unshared = a.store.ReadOrders()
+	}
 	a.desk.Lock()
 	defer a.desk.Unlock()
-	var unshared, unsaved error
-	if a.store != nil && a.store.Status().Up {
-		unshared = a.shareOrders()
+	if sharing && unshared == nil {
+		unshared = a.shareOrders(shared)
 	}
 	_, uncut := a.enforceBlocks()
 	if !a.stopping.Load() { // the file may be a successor's by now
@@ -113,11 +117,7 @@ func (a *agent) keepOrders() error {
 
 // shareOrders takes in what the store has, and gives it what it lacks. If two
 // nodes write at once, the one whose order was lost writes again next time.
-func (a *agent) shareOrders() error {
-	shared, err := a.store.ReadOrders()
-	if err != nil {
-		return err
-	}
+func (a *agent) shareOrders(shared []byte) error {
 	news, err := a.desk.book.Merge(shared, time.Now())
 	if err != nil {
 		return fmt.Errorf("the store's orders: %w", err)
@@ -206,13 +206,9 @@ func (a *agent) forget(order orders.Order) error {
 		reset.Trace, _ = trace.ParseID(order.Subject) // one that is not valid matches no count
 		a.Logger.Info("counts reset", "trace_id", order.Subject)
 	case orders.ResetFunction:
-		all := a.roster.Functions()
-		reset.Function = func(name string) bool {
-			if !strings.HasPrefix(name, order.Subject) {
-				return false
-			}
-			key, _ := functionOf(all, name)
-			return name == order.Subject || key == order.Subject
+		reset.Function = order.Subject
+		if key, found := functionOf(a.roster.Functions(), order.Subject); found && key != order.Subject {
+			reset.Function, reset.Value = key, order.Subject[len(key+"/"):]
 		}
 		a.Logger.Info("counts reset", "function", order.Subject)
 	default: // a later release has given it

@@ -64,6 +64,9 @@ func (g *Guard) refuseBlocked(d *Decision, r request) bool {
 	}
 	r.from.function.requests[d.Outcome].Add(1)
 	r.from.function.blocked.Add(1)
+	if r.value != nil {
+		r.value.requests[d.Outcome].Add(1)
+	}
 	if !b.logged.Swap(true) {
 		g.logRefusal(r, *d)
 	}

@@ -34,19 +34,32 @@ func (g *Gate) ReviewUnread(before []functions.Function, serverOf TLSServer) (cu
 
 	return g.cut(changed, func(open openConnections) (doomed []sockets.Socket, _ error) {
 		candidates := slices.DeleteFunc(open.sockets, func(s sockets.Socket) bool { return !concerned(open.members[s.Cgroup]) })
+		servers := map[uint64]server{} // by cookie
 		err := open.borrow(candidates, func(s sockets.Socket, fd int) error {
 			name, port, err := serverOf(fd, s.Remote)
-			if name == "" {
-				return err
+			servers[s.Cookie] = server{name, port}
+			return err
+		})
+		for _, s := range candidates {
+			to, seen := servers[s.Cookie]
+			if !seen && s.Remote.Port() == httpsPort { // the function has passed the socket to another process
+				to = server{s.Remote.Addr().String(), httpsPort}
 			}
 			change := policyChange{earlier[s.Cgroup], open.members[s.Cgroup].Policy}
-			if change.cuts(name, port, open.modes[s.Cookie] == loader.Relayed) {
+			if to.name != "" && change.cuts(to.name, to.port, open.modes[s.Cookie] == loader.Relayed) {
 				doomed = append(doomed, s)
 			}
-			return nil
-		})
+		}
 		return doomed, err
 	})
+}
+
+const httpsPort = 443
+
+// A server is the far end of a TLS connection.
+type server struct {
+	name string
+	port uint16
 }
 
 // mayCut reports whether a policy could object to any unread connection.

@@ -10,9 +10,9 @@ import (
 type Reset struct {
 	// Trace, unless it is zero, loses its local and lifetime counts under all counters.
 	Trace trace.ID
-	// Function, unless it is nil, picks the names that lose their global and total
-	// counts. It is called with the table locked.
-	Function func(name string) bool
+	// Function, unless it is empty, loses its global and total counts: those of one
+	// Value of "per", or all of them if that is empty.
+	Function, Value string
 }
 
 // Forget drops counts. For each it returns a charge that would have met it, so
@@ -28,11 +28,11 @@ func (t *Table) Forget(r Reset) (forgotten []Charge) {
 			}
 		}
 	}
-	if r.Function == nil {
+	if r.Function == "" {
 		return forgotten
 	}
 	for key, counts := range t.accounts {
-		if r.Function(key.Function) {
+		if key.Function == r.Function && (r.Value == "" || key.Counter.Value == r.Value) {
 			t.closeWindow(&counts.Global, Global, key.Function)
 			t.closeWindow(&counts.Total, Total, key.Function)
 			forgotten = append(forgotten, Charge{Function: key.Function, Counter: key.Counter})

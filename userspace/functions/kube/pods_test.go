@@ -284,6 +284,20 @@ func TestEventsAreRateLimited(t *testing.T) {
 	})
 }
 
+func TestABlockIsOneEventOnEachPod(t *testing.T) {
+	inBubble(t, func(n *node) {
+		n.start().putPod("", "", "")
+		n.Refused(dirA, decide.Decision{Function: "shop/web", Budget: decide.Global})
+		n.Blocked([]string{dirA, dirA + "/child", "/system.slice/other"}, decide.Block{Function: "shop/web", Until: time.Unix(60, 0)})
+		synctest.Wait()
+
+		events := n.server.events
+		if len(events) != 2 || events[1].Reason != "EgressBlocked" || !strings.Contains(events[1].Message, "until 1970-01-01T00:01:00Z") {
+			n.t.Errorf("events: %+v", events)
+		}
+	})
+}
+
 func TestUninstalled(t *testing.T) {
 	const name = daemonSetsPath + "/guard"
 	object := func(more string) string {

@@ -3,6 +3,7 @@ package arrivals
 import (
 	"cmp"
 	"net/netip"
+	"strings"
 )
 
 // TLSServer returns whom the socket with this descriptor talks HTTPS to, or "" if it
@@ -14,8 +15,8 @@ func (o *Observer) TLSServer(fd int, peer netip.AddrPort) (name string, port uin
 		return "", 0, err
 	}
 	port = peer.Port()
-	if dialogue.Tunnelled {
+	if dialogue.Tunnelled && dialogue.ServerName != "" {
 		port = httpsPort
 	}
-	return cmp.Or(dialogue.ServerName, peer.Addr().String()), port, nil
+	return cmp.Or(strings.TrimSuffix(dialogue.ServerName, "."), peer.Addr().String()), port, nil
 }
