@@ -116,7 +116,7 @@ func (t Top) Write(w io.Writer, height int) error {
 	if height > 0 {
 		room := height - otherLines
 		for i := range extras {
-			room -= extras[i].fit((height - otherLines) / 3)
+			room -= extras[i].fit(min((height-otherLines)/3, room-2))
 		}
 		room = max(room, 2)
 		traces = traces[:min(len(traces), max(room/2, room-len(functions)))]
