@@ -43,6 +43,7 @@ install_group() {
 		command -v npm >/dev/null || debian npm
 		conda_tool deno deno=2.8
 		npm_packages platform "$(dirname "$0")/../tests/platform/testdata"
+		npm_packages propagation "$(dirname "$0")/../tests/platform/testdata/propagation"
 		;;
 	vm)
 		debian qemu-system-x86 busybox-static kmod cpio xz-utils

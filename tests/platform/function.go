@@ -89,7 +89,7 @@ func (p *Platform) stage(roots []string) (dir string) {
 	p.t.Helper()
 	dir = p.t.TempDir()
 	rig.Check(p.t, os.CopyFS(dir, os.DirFS("testdata")))
-	rig.Check(p.t, os.Symlink(p.npmPackages(), filepath.Join(dir, "node_modules")))
+	rig.Check(p.t, os.Symlink(p.npmPackages("platform"), filepath.Join(dir, "node_modules")))
 	p.write(dir, "hosts", fmt.Appendf(nil, "127.0.0.1 localhost\n%s %s %s\n", p.gateway.IP, gatewayName, inspectedName))
 	var certificates [][]byte
 	for _, file := range roots {
@@ -99,8 +99,8 @@ func (p *Platform) stage(roots []string) (dir string) {
 	return dir
 }
 
-// npmPackages returns where scripts/install-tools.sh has put them.
-func (p *Platform) npmPackages() string {
+// npmPackages returns where scripts/install-tools.sh has put a set of them.
+func (p *Platform) npmPackages(set string) string {
 	p.t.Helper()
 	cache := os.Getenv("EGRESS_GUARD_CACHE")
 	if cache == "" {
@@ -108,7 +108,7 @@ func (p *Platform) npmPackages() string {
 		rig.Check(p.t, err)
 		cache = filepath.Join(base, "egress-guard")
 	}
-	packages := filepath.Join(cache, "npm", "platform", "node_modules")
+	packages := filepath.Join(cache, "npm", set, "node_modules")
 	if _, err := os.Stat(packages); err != nil {
 		p.t.Fatalf("%v: run scripts/install-tools.sh platform", err)
 	}

@@ -206,11 +206,11 @@ func takeFromSidecar(first *sighting, callee *binding, at address) bool {
 func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at address) (prompt callgraph.Prompt, paidFor bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	from.party.untraced.noteTracedCall(s.now())
 	seen := s.find(from.party, id)
 	if seen == nil || !seen.received() {
 		return callgraph.Unprompted, false
 	}
-	from.party.untraced.notePassedOn(seen.receivedAt)
 	if at.leaf != 0 && at.leaf == seen.address.leaf {
 		prompt = callgraph.SamePath
 	}

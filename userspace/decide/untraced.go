@@ -26,21 +26,31 @@ type UntracedStats struct {
 	DropsTraces bool
 }
 
-// untracedCalls is the evidence for a party's UntracedStats. Each time is the one
-// until which the finding holds.
+// untracedCalls is the evidence for a party's UntracedStats.
 type untracedCalls struct {
-	header                              string
-	headerUntil, dropsUntil, keepsUntil time.Duration
+	header      string
+	headerUntil time.Duration
+	// bareAt is the time of a call with no tracing header at all, if hasBare is set.
+	hasBare bool
+	bareAt  time.Duration
+	// Before tracingUntil such a call is no evidence, as others have had a trace.
+	tracingUntil time.Duration
 }
 
 // isSampled reports whether the nth untraced call of a window is searched for a cause.
 // The early ones are searched more often, so that a quiet function gets an answer too.
 func isSampled(n int64) bool { return n > 0 && (n&(n-1) == 0 || n%sampleEvery == 0) }
 
-// notePassedOn is told of each call with a trace that the function received. Its
-// untraced calls then most likely serve untraced requests.
-func (u *untracedCalls) notePassedOn(receivedAt time.Duration) {
-	u.dropsUntil, u.keepsUntil = 0, max(u.keepsUntil, receivedAt+servingTime)
+// noteTracedCall clears the function: its untraced calls most likely serve untraced requests.
+func (u *untracedCalls) noteTracedCall(now time.Duration) {
+	u.hasBare, u.tracingUntil = false, now+servingTime
+}
+
+// dropsTraces is judged only when asked, since a call may be read before the arrival
+// that caused it.
+func (p *party) dropsTraces(now time.Duration) bool {
+	u := &p.untraced
+	return u.hasBare && now-u.bareAt < causeLife && p.hasReceived && u.bareAt-p.receivedAt < servingTime
 }
 
 // explainUntraced looks for the reason why a call has no trace.
@@ -54,8 +64,8 @@ func (s *sightings) explainUntraced(p *party, fields header.Fields) {
 	switch now, u := s.now(), &p.untraced; {
 	case other != "":
 		u.header, u.headerUntil = other, now+causeLife
-	case p.hasReceived && now-p.receivedAt < servingTime && now >= u.keepsUntil:
-		u.dropsUntil = now + causeLife
+	case now >= u.tracingUntil:
+		u.hasBare, u.bareAt = true, now
 	}
 }
 
@@ -69,7 +79,7 @@ func (s *sightings) untracedStats() map[string]UntracedStats {
 		if now < u.headerUntil && !slices.Contains(p.latest.Policy.TraceHeaders, u.header) {
 			stats.Header = cmp.Or(stats.Header, u.header)
 		}
-		stats.DropsTraces = stats.DropsTraces || now < u.dropsUntil
+		stats.DropsTraces = stats.DropsTraces || p.dropsTraces(now)
 		all[p.function] = stats
 	}
 	return all

@@ -26,6 +26,7 @@ func TestWhyCallsCountAsUntraced(t *testing.T) {
 		want    UntracedStats
 	}{
 		"it drops traces":            {"", steps{receive, call}, UntracedStats{DropsTraces: true}},
+		"the call is read first":     {"", steps{call, receive}, UntracedStats{DropsTraces: true}},
 		"it receives none":           {"", steps{call}, UntracedStats{}},
 		"it received one long ago":   {"", steps{receive, wait, call}, UntracedStats{}},
 		"it has other work too":      {"", steps{receive, passOn, call}, UntracedStats{}},
