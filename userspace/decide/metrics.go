@@ -72,6 +72,7 @@ func (f *function) collect(ch chan<- prometheus.Metric) {
 	for limit, n := range hits {
 		counter(limitsDesc, n, name, limit)
 	}
+	counter(refusalsDesc, f.blocked.Load(), name, Blocked.String())
 	for b := Local; b <= Concurrent; b++ {
 		u := &f.budgets[b]
 		counter(refusalsDesc, u.refusals.Load(), name, b.String())
