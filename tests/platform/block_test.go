@@ -95,11 +95,16 @@ func TestOrdersLastAndReachEveryNode(t *testing.T) {
 	wantText(t, first.TryCLI("block", "/fn/crt").Stderr, `did you mean "/fn/cart"?`)
 	wantText(t, first.CLI("__complete", "block", "/f"), "/fn/cart\n")
 
+	relayed := there.Open(server.Addr(80)).Relay()
 	open := talk(t, there.Dial(server.ServeTCP(7000, echo)))
 	began := time.Now()
 	wantText(t, first.CLI("block", "/fn/cart"), "other nodes follow")
 	wantReset(t, open)
 	t.Logf("the block reached the second node after %v", time.Since(began))
+	if err := relayed.AwaitEnd(); errors.Is(err, io.EOF) {
+		t.Error("the relayed connection was closed, and not cut")
+	}
+	rig.Await(t, "relays", other.Relays, 0)
 	wantBlocked(there)
 	rig.Equal(t, "the neighbour's calls", neighbour.Admitted(1, url, rig.NewTrace()), 1)
 	rig.Equal(t, "blocked functions", other.Metric(blockedMetric), 1)
