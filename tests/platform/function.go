@@ -29,6 +29,8 @@ const (
 type Function struct {
 	Name    string
 	Runtime Runtime
+	// Errands has a Deno function run errands in place of loops: see [User.Send].
+	Errands bool
 	// Traced has the function pass on the trace of each request, or start one.
 	Traced bool
 	// Node is the index of the node that it runs on.
@@ -124,7 +126,11 @@ func (f Function) command(dir string, port int) *exec.Cmd {
 	roots := filepath.Join(dir, "roots.pem")
 	switch f.Runtime {
 	case Deno:
-		cmd.Args = append(cmd.Args, "deno", "run", "--allow-all", "--cached-only", "--no-lock", "function.ts")
+		program := "function.ts"
+		if f.Errands {
+			program = "errands.ts"
+		}
+		cmd.Args = append(cmd.Args, "deno", "run", "--allow-all", "--cached-only", "--no-lock", program)
 		cmd.Env = append(cmd.Env, "DENO_CERT="+roots, "DENO_NO_UPDATE_CHECK=1", "DENO_DIR="+filepath.Join(dir, "deno-"+f.Name))
 		if f.Traced {
 			// Nothing listens at the endpoint, so no export becomes a request.
