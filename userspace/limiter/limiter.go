@@ -41,11 +41,13 @@ const (
 
 	// Concurrent has no window, so no Limiter counts it, and no such array has it.
 	Concurrent = Lifetime + 1
+	// Blocked is no limit of a rule. It stands for an operator's block in a refusal.
+	Blocked = Concurrent + 1
 )
 
 // String returns the budget's key in a policy file.
 func (b Budget) String() string {
-	return [...]string{"", "local", "global", "total", "lifetime", "concurrent"}[b]
+	return [...]string{"", "local", "global", "total", "lifetime", "concurrent", "blocked"}[b]
 }
 
 // A Counter says which rules share counts: those with equal Counters.
