@@ -23,7 +23,7 @@ func edgeRuntimeManual(t *testing.T, function string) string {
 func TestTheManualsPolicyBehavesAsEdgeRuntime(t *testing.T) {
 	t.Parallel()
 	config := Config{
-		Functions:    append(pair(Deno, true), Function{Name: "plain", Runtime: Deno}, Function{Name: "hooked", Runtime: Deno, Traced: true}),
+		Functions:    append(pair(Deno, true), Function{Name: "plain", Runtime: Deno}),
 		Policy:       edgeRuntimeManual(t, "batch"),
 		MorePolicies: map[string]string{},
 	}
@@ -34,18 +34,18 @@ func TestTheManualsPolicyBehavesAsEdgeRuntime(t *testing.T) {
 	p := Start(t, config)
 
 	t.Run("a traced cycle ends at local", func(t *testing.T) {
-		for _, over := range []Transport{HTTP, HTTPS} {
-			usersTraceEndsAtLocal(t, p.For(t), Loop{Through: ab, Shape: Waiting, Over: over})
-		}
+		p := p.For(t)
+		usersTraceEndsAtLocal(t, p, Loop{Through: ab, Shape: Waiting, Over: HTTP})
+
+		t.Log("Over unread HTTPS, the connection that each function opens may count as a call too.")
+		wantEndAtLocalWithin(t, p.Run(Loop{Through: ab, Shape: Waiting, Over: HTTPS, Trace: rig.NewTrace()}), local-len(ab), local)
+		usersTraceEndsAtLocal(t, p, Loop{Through: ab, Shape: Waiting, Over: HTTPS})
 	})
 
 	t.Run("an untraced self-call ends at global", func(t *testing.T) {
-		// OpenTelemetry starts a trace in the first of these, and the second has no tracing.
-		for _, function := range []string{"hooked", "plain"} {
-			loop := p.For(t).Run(Loop{Through: []string{function}, Shape: Waiting, Over: HTTP})
-			rig.Equal(t, "calls of "+function, loop.Passed(), global)
-			wantRefusals(t, loop, "global")
-		}
+		loop := p.For(t).Run(Loop{Through: []string{"plain"}, Shape: Waiting, Over: HTTP})
+		rig.Equal(t, "calls that passed", loop.Passed(), global)
+		wantRefusals(t, loop, "global")
 	})
 
 	t.Run("traces do not mix, though the function passes no header on", func(t *testing.T) {

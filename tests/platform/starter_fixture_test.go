@@ -14,7 +14,7 @@ import (
 // initPolicy returns what init writes for the platform, and the budgets in it.
 func initPolicy(t *testing.T) (text string, budget policy.Budget) {
 	t.Helper()
-	out, err := exec.Command(rig.Binary(t), "init", "--cgroup", Cgroup("*"), "--host", gatewayName).Output()
+	out, err := exec.Command(rig.Binary(t), "init", "--cgroup", Cgroup("*"), "--host", gatewayName, "--host", inspectedName).Output()
 	rig.Check(t, err)
 	parsed, err := policy.Parse("the starter", out)
 	rig.Check(t, err)

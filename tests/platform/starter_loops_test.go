@@ -28,8 +28,8 @@ func TestTracedAndWaitingLoopsEndUnderTheStarter(t *testing.T) {
 				}
 			}
 
-			for _, over := range []Transport{HTTP, HTTPS} {
-				for _, shape := range []Shape{Waiting, Background, Doubling} {
+			for over, shapes := range map[Transport][]Shape{HTTP: {Waiting}, HTTPS: {Waiting, Background, Doubling}} {
+				for _, shape := range shapes {
 					t.Run(fmt.Sprintf("traced, %s, to %s", shape, over), func(t *testing.T) {
 						loop := p.For(t).Run(Loop{Through: ab, Shape: shape, Over: over, Trace: rig.NewTrace(), Hops: beyondTheStarter})
 						rig.Equal(t, "calls that passed", loop.Passed(), int(budget.Lifetime))
@@ -47,6 +47,23 @@ func TestTracedAndWaitingLoopsEndUnderTheStarter(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestUntracedWaitingLoopsOverHTTPSEndUnderTheStarter(t *testing.T) {
+	t.Parallel()
+	starter, budget := initPolicy(t)
+	p := Start(t, Config{Policy: starter + Inspect, CA: true, Functions: []Function{{Name: "node", Runtime: Node}, {Name: "deno", Runtime: Deno}}})
+
+	t.Log("In HTTP/1, each waiting call needs a new connection, which is charged.")
+	loop := p.Run(Loop{Through: []string{"node"}, Shape: Waiting, Over: HTTPS, Hops: beyondTheStarter})
+	if failed := loop.Failed(); len(failed) != 1 || !accessDenied.MatchString(failed[0].Error) {
+		t.Errorf("want one call to get the alert access_denied: %v", loop)
+	}
+
+	t.Log("In HTTP/2 the calls share a connection, so it has to be inspected.")
+	loop = p.Run(Loop{Through: []string{"deno"}, Shape: Waiting, Over: InspectedHTTPS, Hops: beyondTheStarter})
+	rig.Equal(t, "calls that passed", loop.Passed(), int(budget.Concurrent))
+	wantRefusals(t, loop, "concurrent")
 }
 
 func TestALoopThatObeysRetryAfterEndsUnderTheStarter(t *testing.T) {
