@@ -13,4 +13,4 @@ rules:
       local: 100
       lifetime: 100
       global: 600 # untraced requests to one function in a window
-      concurrent: 150
+      concurrent: 120

@@ -14,4 +14,4 @@ rules:
       local: 100 # calls of one trace in a window
       lifetime: 100 # calls of one trace in all, so waiting does not restart a loop
       global: 600 # untraced calls of one function in a window
-      concurrent: 150 # calls of one function that wait for an answer at once
+      concurrent: 120 # calls of one function that wait for an answer at once

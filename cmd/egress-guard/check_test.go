@@ -80,7 +80,7 @@ func TestExplain(t *testing.T) {
 	wantCommand(t, true, explain+"webhooks HTTP://Billing:80/a/../pay", "http://billing/pay", "Rule: .* (line", "local 20", "lifetime 100", "429")
 	wantCommand(t, true, explain+"webhooks http://storage.internal/v1", "Counter: storage", "local unlimited")
 	wantCommand(t, true, explain+"checkout https://gateway.example.com/secret", "Matched as: https://gateway.example.com/ HTTPS:", "access_denied")
-	wantCommand(t, true, explain+"billing https://a.functions.example.com/x", "example.com/x Rule:", "local 100", "concurrent 150")
+	wantCommand(t, true, explain+"billing https://a.functions.example.com/x", "example.com/x Rule:", "local 100", "concurrent 120")
 	wantCommand(t, true, explain+"billing http://a.example/", "no rule matches")
 	wantCommand(t, true, explain+"checkout http://db:5432/", "not charged: skip or only")
 	wantCommand(t, true, explain+"/functions/new/worker http://gateway.example.com/", "observe-everything.yaml", "mode: observe")

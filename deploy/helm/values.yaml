@@ -21,7 +21,7 @@ imagePullSecrets: []
 #             local: 100
 #             lifetime: 100
 #             global: 600
-#             concurrent: 150
+#             concurrent: 120
 policies: {}
 # A ConfigMap of policy files that you manage, in place of `policies`.
 existingConfigMap: ""

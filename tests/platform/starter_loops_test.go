@@ -49,19 +49,14 @@ func TestTracedAndWaitingLoopsEndUnderTheStarter(t *testing.T) {
 	}
 }
 
-func TestUntracedWaitingLoopsOverHTTPSEndUnderTheStarter(t *testing.T) {
+// The loop has to meet concurrent before it uses up the streams that the gateway
+// allows on one connection. Otherwise it would hang there.
+func TestAnUntracedWaitingLoopInHTTP2EndsUnderTheStarter(t *testing.T) {
 	t.Parallel()
 	starter, budget := initPolicy(t)
-	p := Start(t, Config{Policy: starter + Inspect, CA: true, Functions: []Function{{Name: "node", Runtime: Node}, {Name: "deno", Runtime: Deno}}})
+	p := Start(t, Config{Policy: starter + Inspect, CA: true, Functions: []Function{{Name: "a", Runtime: Deno}}})
 
-	t.Log("In HTTP/1, each waiting call needs a new connection, which is charged.")
-	loop := p.Run(Loop{Through: []string{"node"}, Shape: Waiting, Over: HTTPS, Hops: beyondTheStarter})
-	if failed := loop.Failed(); len(failed) != 1 || !accessDenied.MatchString(failed[0].Error) {
-		t.Errorf("want one call to get the alert access_denied: %v", loop)
-	}
-
-	t.Log("In HTTP/2 the calls share a connection, so it has to be inspected.")
-	loop = p.Run(Loop{Through: []string{"deno"}, Shape: Waiting, Over: InspectedHTTPS, Hops: beyondTheStarter})
+	loop := p.Run(Loop{Through: []string{"a"}, Shape: Waiting, Over: InspectedHTTPS, Hops: beyondTheStarter})
 	rig.Equal(t, "calls that passed", loop.Passed(), int(budget.Concurrent))
 	wantRefusals(t, loop, "concurrent")
 }

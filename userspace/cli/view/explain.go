@@ -105,7 +105,7 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 
 // explainPer says whose global, total and concurrent budgets a request spends.
 func explainPer(rule *policy.Rule, matched []byte, hidden bool) string {
-	const split, shared = "global, total and concurrent are counted apart for ", "it shares one count with all requests that have no value"
+	const split, shared = "global, total and concurrent are counted apart for each value of the ", "it shares one count with all requests that have no value"
 	switch per := rule.Per; {
 	case per.Group != "":
 		pattern := regexp.MustCompile(rule.Matches) // The policy was valid.
@@ -113,13 +113,13 @@ func explainPer(rule *policy.Rule, matched []byte, hidden bool) string {
 		if len(value) == 0 {
 			return fmt.Sprintf("the group %s is empty here, so %s", per.Group, shared)
 		}
-		return fmt.Sprintf("%seach value of the group %s, here %q", split, per.Group, value)
+		return fmt.Sprintf("%s, here %q", split+"group "+per.Group, value)
 	case hidden:
 		return "no header of this connection can be read, so " + shared
 	case per.Header != "":
-		return split + "each value of the header " + per.Header
+		return split + "header " + per.Header
 	default:
-		return split + "each value of the baggage key " + per.Baggage
+		return split + "baggage key " + per.Baggage
 	}
 }
 
