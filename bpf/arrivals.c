@@ -363,16 +363,17 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 
 // A refusal must not land inside a response, so the agent follows them all: the
 // connection that brings a refused call was often opened long before any was expected.
+// Under `traces: inherited` they also show which requests are still being served.
 static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
 {
 	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
 	const struct order *order;
 	__u32 copied = skb->len;
 
-	if (s->p.end == s->p.seq || !identify(skb, s) || s->owner.ignores)
+	if (s->p.end == s->p.seq || !identify(skb, s) || (s->owner.ignores && !s->owner.inherits))
 		return;
 	order = bpf_map_lookup_elem(&orders, &flow);
-	if (order && order->treatment == TREAT_UNHELD)
+	if (order && order->treatment == TREAT_UNHELD && !s->owner.inherits)
 		return;
 	if (order && order->treatment == TREAT_REFUSING) {
 		report(skb, s, EVENT_RESPONSE, copied, true);

@@ -39,13 +39,13 @@ func contain(read func(string, []byte) (*Policy, *Error), file string, data []by
 
 func readPolicy(file string, data []byte) (*Policy, *Error) {
 	top := readDocument(file, data)
+	checkWrapper(top)
 	f := top.fields("", policyKeys...)
 	p := &Policy{
 		File:           file,
 		Key:            readName(f["key"]),
 		Priority:       readPriority(f["priority"]),
 		Observe:        readChoice(f["mode"], "enforce", "observe"),
-		ReceivedTraces: readChoice(f["traces"], "any", "received"),
 		IgnoreArrivals: readChoice(f["arrivals"], "charge", "ignore"),
 		DenyWhenDown:   readChoice(f["onAgentDown"], "allow", "deny"),
 	}
@@ -62,6 +62,7 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	}
 	p.readDestinations(f["skip"], f["only"])
 	p.readTLS(f["tls"])
+	p.readTracing(f["traces"], f["traceHeaders"])
 
 	var patterns []*regexp.Regexp
 	for _, item := range f["rules"].list(MaxRules) {
@@ -70,11 +71,17 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	}
 	if len(p.Rules) == 0 {
 		top.doc.fail(max(f["rules"].line, top.line),
-			`the policy has no rules; add one, such as rules: [{matches: ".*", ttl: 60, budget: {local: 20, global: 50}}]`)
+			`the policy has no rules; add one, or start from what "egress-guard init" writes`)
 	}
 
+	top.doc.nameSlip()
 	if top.doc.err != nil {
 		return nil, top.doc.err
+	}
+	for i := range p.Rules {
+		if p.Rules[i].Per.Group != "" {
+			p.Rules[i].pattern = patterns[i]
+		}
 	}
 	p.matcher = newMatcher(patterns)
 	return p, nil
@@ -96,6 +103,7 @@ func readRule(v value) (Rule, *regexp.Regexp) {
 		TTL:     readTTL(f["ttl"]),
 		Counter: readName(f["counter"]),
 		Budget:  readBudget(f["budget"]),
+		Per:     readPer(f["per"], pattern),
 		Line:    v.line,
 	}, pattern
 }
@@ -113,7 +121,9 @@ func readPattern(v value) *regexp.Regexp {
 	pattern, err := regexp.Compile(text)
 	if syntaxErr, ok := errors.AsType[*syntax.Error](err); ok {
 		mend := "put a backslash before a character that is meant literally"
-		switch {
+		switch advice := otherNotation(text); {
+		case advice != "":
+			mend = advice
 		case syntaxErr.Code == syntax.ErrMissingRepeatArgument:
 			mend = `it is not a glob: write ".*" for any text`
 		case syntaxErr.Code == syntax.ErrInvalidPerlOp, strings.HasPrefix(syntaxErr.Expr, "(?<"):
@@ -156,10 +166,11 @@ func readBudget(v value) Budget {
 		v.fail(`budget.global is missing; add the untraced requests allowed, such as "global: 50" or "global: unlimited"`)
 	}
 	return Budget{
-		Local:    readLimit(f["local"]),
-		Global:   readLimit(f["global"]),
-		Total:    readLimit(f["total"]),
-		Lifetime: readLimit(f["lifetime"]),
+		Local:      readLimit(f["local"]),
+		Global:     readLimit(f["global"]),
+		Total:      readLimit(f["total"]),
+		Lifetime:   readLimit(f["lifetime"]),
+		Concurrent: readLimit(f["concurrent"]),
 	}
 }
 

@@ -39,7 +39,7 @@ func meaning(p *Policy) Policy {
 	bare := *p
 	bare.File, bare.matcher, bare.selectorLines, bare.inspectLine, bare.Rules = "", matcher{}, nil, 0, nil
 	for _, rule := range p.Rules {
-		rule.Line = 0
+		rule.Line, rule.pattern = 0, nil
 		bare.Rules = append(bare.Rules, rule)
 	}
 	return bare
@@ -51,26 +51,36 @@ func TestStoredFiles(t *testing.T) {
 	for name, want := range map[string]Policy{
 		"edge-runtime.json": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout"},
-			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited}}},
-			Skip:  Destinations{Ports: []uint16{22, 25, 53, 465, 587, 3306, 5432, 6379, 9092, 11211, 27017}},
+			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}}},
+			Skip:  Destinations{Ports: []uint16{22, 25, 53, 465, 587, 3306, 4317, 4318, 5432, 6379, 9092, 11211, 27017}},
 		},
 		"every-field.yaml": {
 			Key: "checkout", Cgroups: []string{"/functions/checkout", `/system.slice/fn\x2d*.service`},
 			Priority: -5, Observe: true, ReceivedTraces: true, IgnoreArrivals: true, DenyWhenDown: true,
 			Rules: []Rule{
-				{Matches: `^https://api\.example\.com/`, TTL: 5 * time.Minute, Counter: "api", Budget: Budget{0, Unlimited, 1000, 100}},
-				{Matches: ".*", TTL: 1500 * time.Millisecond, Budget: Budget{20, 50, Unlimited, Unlimited}},
+				{Matches: `^https://api\.example\.com/`, TTL: 5 * time.Minute, Counter: "api", Budget: Budget{0, Unlimited, 1000, 100, Unlimited}},
+				{Matches: ".*", TTL: 1500 * time.Millisecond, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}},
 			},
 			Skip:    Destinations{Ports: []uint16{4317}, CIDRs: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16"), netip.MustParsePrefix("192.0.2.1/32")}},
 			Only:    Destinations{Ports: []uint16{80, 443}, CIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::/8")}},
 			Inspect: []string{"api.example.com", "*.fn.example.com", "10.0.0.7"},
+		},
+		"shared-process.yaml": {
+			Key: "runtime", Cgroups: []string{"/runtime"},
+			ReceivedTraces: true, InheritedTraces: true, TraceHeaders: []string{"sentry-trace", "x-b3-traceid"},
+			Rules: []Rule{
+				{Matches: "/v1/(?P<name>[^/]+)", TTL: time.Minute, Per: Per{Group: "name"}, Budget: Budget{20, 50, Unlimited, Unlimited, 10}},
+				{Matches: "/v2/", TTL: time.Minute, Per: Per{Baggage: "tenantId"}, Budget: Budget{20, 50, Unlimited, Unlimited, 0}},
+				{Matches: ".*", TTL: time.Minute, Per: Per{Header: "x-tenant"}, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}},
+			},
+			Skip: Destinations{Ports: defaultSkipPorts},
 		},
 		"pods.yaml": {
 			Pods: &PodSelector{
 				Namespace: "team-*", Labels: map[string]string{"tier": "function", "version": "1.10", "guarded": "true"},
 				Containers: []string{"app", "worker"}, KeyLabel: "app.kubernetes.io/name",
 			},
-			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited}}},
+			Rules: []Rule{{Matches: ".*", TTL: time.Minute, Budget: Budget{20, 50, Unlimited, Unlimited, Unlimited}}},
 			Skip:  Destinations{Ports: defaultSkipPorts},
 		},
 	} {
@@ -94,6 +104,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"no final newline": strings.TrimSpace,
 		"trailing spaces":  func(s string) string { return strings.ReplaceAll(s, "\n", "  \n") },
 		"document markers": func(s string) string { return "%YAML 1.2\n---\n" + s + "---\n# end\n" },
+		"empty documents":  func(s string) string { return "---\n# Source: chart\n---\n---\n" + s + "...\n" },
 		"Latin-1 comment":  func(s string) string { return "# caf\xe9\n" + s },
 	} {
 		for _, name := range []string{"edge-runtime.json", "every-field.yaml", "pods.yaml"} {
@@ -142,7 +153,27 @@ var mistakes = []struct {
 	{"# nothing yet\n", 0, "empty"},
 	{"k\x00e\x00y\x00", 0, "UTF-8"},
 	{"hello", 1, "must be a mapping"},
-	{"- cgroup: /a\n", 1, "must be a mapping"},
+	{"- cgroup: /a\n", 1, "the file is a list, and must be one policy"},
+	{`[{"cgroup": "/a", "rules": []}]`, 1, "remove the [ ] around it"},
+	{"- {matches: x, ttl: 1}\n", 1, `put them under "rules:"`},
+	{"---\n# nothing yet\n---\n", 0, "empty"},
+	{"const o = {\n  cgroup: '/a',\n};\n", 1, `"const o =" is program code`},
+	{"export const o: Options = {cgroup: '/a'}", 1, `"export const o: Options =" is program code`},
+	{"module.exports = {\n  cgroup: '/a'\n}\n", 1, `"module.exports =" is program code`},
+	{"export default {cgroup: '/a'}", 1, `"export default" is program code`},
+	{"{\n  cgroup: '/a',\n  " + oneRule + "};\n", 4, `the ";" after the object`},
+	{"{cgroup: '/a', " + strings.TrimSpace(oneRule) + "};", 1, `the ";" after the object`},
+	{"{\n  cgroup: '/a', /* mine */\n  " + oneRule + "}\n", 2, "/* does not begin a comment"},
+	{"cgroup:/a\n" + oneRule, 1, `a space after "cgroup:"`},
+	{"cgroup: /a\nrules:\n  - matches: x\n    ttl:60\n    budget: " + someBudget, 4, `a space after "ttl:"`},
+	{"cgroup: /a\nrules:\n  - matches:'.*'\n    ttl: 60\n", 3, `a space after "matches:"`},
+	{ruleWith("x", "1", "\n      local:1\n      global:1"), 6, `a space after "local:"`},
+	{ruleWith("'a,ttl:1'", "0 # ttl:0", someBudget), 4, "between 1ms and 30 days"},
+	{"cgroup = \"/a\"\n", 1, `write "cgroup: "`},
+	{"apiVersion: v1\nkind: ConfigMap\ndata:\n  a.yaml: |\n    cgroup: /a\n", 1, "such as a ConfigMap"},
+	{`{"data": {"a.yaml": "cgroup: /a"}, "kind": "ConfigMap"}`, 1, "such as a ConfigMap"},
+	{"image: {tag: a}\npolicies:\n  a: {cgroup: /a}\n", 1, "the chart's values"},
+	{ruleWith("'*.a.example/**'", "1", someBudget), 3, `write '.*\.a\.example/.*'`},
 	{oneRule, 1, "selects nothing"},
 	{"cgroup: /a /b\n" + oneRule, 1, "write a list"},
 	{"cgroup: /a,/b\n" + oneRule, 1, "write a list"},
@@ -183,7 +214,15 @@ var mistakes = []struct {
 	{"cgroup: /a\nkey: \"a\\nb\"\n", 2, "printable"},
 	{"cgroup: /a\nmode: audit\n", 2, "write enforce or observe"},
 	{"cgroup: /a\narrivals: off\n", 2, "write charge or ignore"},
-	{"cgroup: /a\ntraces: true\n", 2, "write any or received"},
+	{"cgroup: /a\ntraces: true\n", 2, "write any, received or inherited"},
+	{"cgroup: /a\ntraceHeaders: [x-request-id]\n", 2, "write one of b3, "},
+	{"cgroup: /a\ntraceHeaders: [Traceparent]\n", 2, "always read"},
+	{"cgroup: /a\ntraceHeaders: b3, sentry-trace\n", 2, "write a list"},
+	{ruleWith("x", "1", someBudget) + "    per: x-tenant\n", 6, "write one of {header: NAME}"},
+	{ruleWith("x", "1", someBudget) + "    per: {header: a, baggage: b}\n", 6, "exactly one key"},
+	{ruleWith("x", "1", someBudget) + "    per: {header: 'x-tenant: a'}\n", 6, "the name alone"},
+	{ruleWith("(x)", "1", someBudget) + "    per: {group: fn}\n", 6, "put (?P<fn>...) around"},
+	{ruleWith("(", "1", someBudget) + "    per: {group: fn}\n", 3, "missing closing )"},
 	{"cgroup: /a\nonAgentDown: block\n", 2, "write allow or deny"},
 	{"cgroup: /a\npriority: high\n", 2, "whole number"},
 	{"cgroup: /a\nskip: {ports: [0]}\n", 2, "not a port"},
@@ -204,7 +243,7 @@ var mistakes = []struct {
 	{"cgroup: /a\nrules:\n- {matches: x, budget: " + someBudget + "}\n", 3, "no ttl"},
 	{"cgroup: /a\nrules:\n- {matches: x, ttl: 1}\n", 3, "no budget"},
 	{ruleWith("'('", "1", someBudget), 3, "missing closing )"},
-	{ruleWith("'*'", "1", someBudget), 3, "not a glob"},
+	{ruleWith("'*'", "1", someBudget), 3, "like a glob; in RE2, write '.*'"},
 	{ruleWith("'^(?!x)'", "1", someBudget), 3, "no lookaround"},
 	{ruleWith(`"a\.b"`, "1", someBudget), 3, "single quotes"},
 	{ruleWith(`"\bword"`, "1", someBudget), 3, "single quotes"},

@@ -30,17 +30,21 @@ Each flag can also be set in the environment: --state-dir is EGRESS_GUARD_STATE_
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newBlockCommand(),
 		newCACommand(),
 		newCheckCommand(),
 		newDemoCommand(),
 		newDoctorCommand(),
 		newExecCommand(),
 		newExplainCommand(),
+		newInitCommand(),
 		newJanitorCommand(),
+		newResetCommand(),
 		newRunCommand(),
 		newStatusCommand(),
 		newTopCommand(),
 		newTraceCommand(),
+		newUnblockCommand(),
 		newUninstallCommand(),
 		newVersionCommand(),
 	)

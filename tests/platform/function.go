@@ -29,6 +29,8 @@ const (
 type Function struct {
 	Name    string
 	Runtime Runtime
+	// Errands has a Deno function run errands in place of loops: see [User.Send].
+	Errands bool
 	// Traced has the function pass on the trace of each request, or start one.
 	Traced bool
 	// Node is the index of the node that it runs on.
@@ -89,7 +91,7 @@ func (p *Platform) stage(roots []string) (dir string) {
 	p.t.Helper()
 	dir = p.t.TempDir()
 	rig.Check(p.t, os.CopyFS(dir, os.DirFS("testdata")))
-	rig.Check(p.t, os.Symlink(p.npmPackages(), filepath.Join(dir, "node_modules")))
+	rig.Check(p.t, os.Symlink(p.npmPackages("platform"), filepath.Join(dir, "node_modules")))
 	p.write(dir, "hosts", fmt.Appendf(nil, "127.0.0.1 localhost\n%s %s %s\n", p.gateway.IP, gatewayName, inspectedName))
 	var certificates [][]byte
 	for _, file := range roots {
@@ -99,8 +101,8 @@ func (p *Platform) stage(roots []string) (dir string) {
 	return dir
 }
 
-// npmPackages returns where scripts/install-tools.sh has put them.
-func (p *Platform) npmPackages() string {
+// npmPackages returns where scripts/install-tools.sh has put a set of them.
+func (p *Platform) npmPackages(set string) string {
 	p.t.Helper()
 	cache := os.Getenv("EGRESS_GUARD_CACHE")
 	if cache == "" {
@@ -108,7 +110,7 @@ func (p *Platform) npmPackages() string {
 		rig.Check(p.t, err)
 		cache = filepath.Join(base, "egress-guard")
 	}
-	packages := filepath.Join(cache, "npm", "platform", "node_modules")
+	packages := filepath.Join(cache, "npm", set, "node_modules")
 	if _, err := os.Stat(packages); err != nil {
 		p.t.Fatalf("%v: run scripts/install-tools.sh platform", err)
 	}
@@ -124,7 +126,11 @@ func (f Function) command(dir string, port int) *exec.Cmd {
 	roots := filepath.Join(dir, "roots.pem")
 	switch f.Runtime {
 	case Deno:
-		cmd.Args = append(cmd.Args, "deno", "run", "--allow-all", "--cached-only", "--no-lock", "function.ts")
+		program := "function.ts"
+		if f.Errands {
+			program = "errands.ts"
+		}
+		cmd.Args = append(cmd.Args, "deno", "run", "--allow-all", "--cached-only", "--no-lock", program)
 		cmd.Env = append(cmd.Env, "DENO_CERT="+roots, "DENO_NO_UPDATE_CHECK=1", "DENO_DIR="+filepath.Join(dir, "deno-"+f.Name))
 		if f.Traced {
 			// Nothing listens at the endpoint, so no export becomes a request.

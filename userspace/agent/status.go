@@ -54,6 +54,11 @@ func (a *agent) Status() admin.Status {
 		warn(a.pods.Err())
 	}
 
+	blocked := map[string]bool{}
+	for _, block := range a.desk.blocks() {
+		status.Blocks, blocked[block.Subject] = append(status.Blocks, describeBlock(block)), true
+	}
+
 	functions := a.gate.Scan()
 	unguarded, err := a.gate.Unguarded(functions)
 	warn(err)
@@ -65,6 +70,7 @@ func (a *agent) Status() admin.Status {
 	}
 	for _, f := range functions {
 		function := describe(f)
+		function.Blocked = blocked[f.Name]
 		function.TracesFallback = a.inbound.Fallback(f.Name)
 		function.EndsTLS = a.inbound.EndsTLS(f.Name)
 		function.InheritsListener = !f.Policy.IgnoreArrivals && a.inbound.InheritsListener(f.Name)
@@ -111,9 +117,12 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 	stats := admin.Stats{
 		Function: s.Function, Allowed: s.Allowed, Refused: s.Refused, WouldRefuse: s.WouldRefuse,
 		Unmatched: s.Unmatched, MadeUp: s.MadeUp, Connections: s.Connections, Limits: s.Limits,
+		Budgets: describeBudgets(s.Budgets), Untraced: admin.Untraced(s.Untraced),
 	}
-	for _, budget := range s.Budgets {
-		stats.Budgets = append(stats.Budgets, admin.Budget(budget))
+	for _, v := range s.Values {
+		stats.Values = append(stats.Values, admin.Value{
+			Function: v.Function, Allowed: v.Allowed, Refused: v.Refused, WouldRefuse: v.WouldRefuse, Budgets: describeBudgets(v.Budgets),
+		})
 	}
 	for _, host := range s.Unread {
 		stats.Unread = append(stats.Unread, admin.UnreadHost{Host: host.Host, SentBytes: host.Bytes})
@@ -122,6 +131,13 @@ func describeStats(s decide.FunctionStats) admin.Stats {
 		stats.Paths = append(stats.Paths, admin.Path(path))
 	}
 	return stats
+}
+
+func describeBudgets(budgets []decide.BudgetStats) (described []admin.Budget) {
+	for _, budget := range budgets {
+		described = append(described, admin.Budget(budget))
+	}
+	return described
 }
 
 // noteScan logs the functions that have become unguarded, and drops the

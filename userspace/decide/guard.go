@@ -18,6 +18,7 @@ package decide
 import (
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
@@ -27,6 +28,7 @@ import (
 // Limiter is a [limiter.Table], or a shared store in front of one.
 type Limiter interface {
 	limiter.Limiter
+	Room(limiter.Charge) (room int64, untouched bool)
 	Len() int
 	Cap() int
 	OnClose(func(limiter.ClosedWindow))
@@ -46,10 +48,13 @@ type Options struct {
 	Remote bool
 	Logger *slog.Logger
 	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
-	// the first of a budget in its window. It must not block.
+	// the first of a budget in its window. It must not block, and is not told
+	// of those by a [Block].
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
+	// Served serves those with "traces: inherited".
+	Served Served
 	// Listens helps to tell which function answers a trace's calls. No request
 	// waits for it.
 	Listens callgraph.Listens
@@ -61,6 +66,8 @@ type Guard struct {
 	chains    *callgraph.Recorder
 	backlog   backlog
 	sightings *sightings
+	blocks    atomic.Pointer[map[string]*blockInForce] // nil if there is none
+	waiting   waitingRoom
 
 	// mu is taken inside the limiter's lock, so the limiter is not called under it.
 	mu        sync.RWMutex
@@ -73,6 +80,7 @@ func New(options Options) *Guard {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
 	g := &Guard{options: options, chains: callgraph.New(options.Listens), sightings: newSightings(), functions: make(map[string]*function)}
+	g.waiting.lines = make(map[lineKey]*line)
 	g.backlog.log = g.writeRefusal
 	options.Limiter.OnClose(g.windowClosed)
 	return g

@@ -65,16 +65,21 @@ func (f *function) collect(ch chan<- prometheus.Metric) {
 	if n := f.madeUp.Load(); n > 0 {
 		counter(madeUpDesc, n, name)
 	}
-	for limit, n := range f.limitCounts() {
+	hits := f.limitCounts()
+	if f.splits.Load() && hits[limitValues] == 0 {
+		hits[limitValues] = 0 // so that no value of a user's can add a series
+	}
+	for limit, n := range hits {
 		counter(limitsDesc, n, name, limit)
 	}
-	for b := Local; b <= Lifetime; b++ {
+	counter(refusalsDesc, f.blocked.Load(), name, Blocked.String())
+	for b := Local; b <= Concurrent; b++ {
 		u := &f.budgets[b]
 		counter(refusalsDesc, u.refusals.Load(), name, b.String())
 		if peak := u.peak.Load(); peak > 0 {
 			ch <- prometheus.MustNewConstMetric(peakDesc, prometheus.GaugeValue, float64(peak), name, b.String())
 		}
-		if count, sum, buckets := u.cumulative(); count > 0 || b != Lifetime && u.limit.Load() > 0 {
+		if count, sum, buckets := u.cumulative(); count > 0 || b < Lifetime && u.limit.Load() > 0 {
 			ch <- prometheus.MustNewConstHistogram(usageDesc, count, sum, buckets, name, b.String())
 		}
 	}

@@ -211,6 +211,7 @@ func takeFromSidecar(first *sighting, callee *binding, port uint16, at address) 
 func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at address) (prompt callgraph.Prompt, paidFor bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	from.party.untraced.noteTracedCall(s.now())
 	seen := s.find(from.party, id)
 	if seen == nil || !seen.received() {
 		return callgraph.Unprompted, false

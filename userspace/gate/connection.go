@@ -46,10 +46,12 @@ func (g *Gate) load(index uint32, view direct.View) *connection {
 	switch origin, at := c.slot.Origin(), c.slot.Load(); origin {
 	case loader.FromNotes:
 		c.Conn = direct.Load(at.Next, at.Notes, view)
+		c.Places = g.unparkPlaces(index)
 	case loader.FromHandshake:
 		c.Conn = direct.Start(at.Next, at.Wanted)
 	default: // if the notes are torn, Next is as good a guess as any
 		c.Conn = direct.Adopt(at.Next, at.Wanted)
+		g.returnPlaces(index)
 	}
 	return c
 }
@@ -78,6 +80,7 @@ func (g *Gate) commit(c *connection) {
 		g.end(c, loader.Doomed)
 	default:
 		if !c.Busy() {
+			g.parkPlaces(c)
 			g.forget(c)
 			return
 		}
@@ -113,16 +116,17 @@ func (g *Gate) giveUp(c *connection) {
 	})
 }
 
-// report runs an event that does not come from the ring.
-func (g *Gate) report(c *connection, event func()) {
+// report runs an event that does not come from the ring, unless it is too late for that.
+func (g *Gate) report(c *connection, event func()) (ran bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if c.forgotten || c.stale() || c.slot.Mode() != loader.Holding {
-		return
+		return false
 	}
 	event()
 	g.commit(c)
 	g.batch.Flush()
+	return true
 }
 
 func (g *Gate) end(c *connection, mode loader.Mode) {
@@ -132,6 +136,7 @@ func (g *Gate) end(c *connection, mode loader.Mode) {
 
 // forget leaves a connection to its slot.
 func (g *Gate) forget(c *connection) {
+	c.Places.ReturnAll()
 	if c.reserved > 0 {
 		c.lender.Release(c.reserved)
 		c.reserved = 0
@@ -149,22 +154,32 @@ func (g *Gate) forget(c *connection) {
 func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	g, scheme, host := c.gate, "http", call.Host
 	if call.TLS {
-		port := strconv.Itoa(int(c.latest.Dialled().Dst.Port()))
-		scheme, host = "https", []byte(net.JoinHostPort(c.serverName(string(host)), port))
+		scheme, host = "https", []byte(c.tlsAuthority(string(host)))
 	} else if len(host) == 0 {
 		host = []byte(c.latest.Dialled().Dst.String())
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
+	call.Trace = c.caller.TraceOf(call.Trace, call.Fields)
 	if !c.caller.MayWait(call.Trace) {
-		return c.caller.Decide(g.url, call.Trace), true
+		return ask(c.caller, g.url, call), true
 	}
 
-	caller, url, id := c.caller, bytes.Clone(g.url), call.Trace
+	caller, url := c.caller, bytes.Clone(g.url)
+	kept := direct.Call{TLS: call.TLS, Trace: call.Trace, Fields: call.Fields.Clone()}
 	g.errands.Go(func() {
-		decision := caller.Decide(url, id)
-		g.report(c, func() { c.Decided(c, decision) })
+		decision := ask(caller, url, kept)
+		if !g.report(c, func() { c.Decided(c, decision) }) {
+			decision.Place.Return()
+		}
 	})
 	return decide.Decision{}, false
+}
+
+func ask(caller *decide.Caller, url []byte, call direct.Call) decide.Decision {
+	if call.TLS {
+		return caller.DecideUnread(url)
+	}
+	return caller.DecideRequest(url, call.Trace, call.Fields)
 }
 
 // serverName stands the server's address in for a name that the function has not given.
@@ -173,6 +188,15 @@ func (c *connection) serverName(name string) string {
 		return c.latest.Dialled().Dst.Addr().String()
 	}
 	return name
+}
+
+func (c *connection) tlsAuthority(name string) string {
+	return net.JoinHostPort(c.serverName(name), strconv.Itoa(int(c.latest.Dialled().Dst.Port())))
+}
+
+// OffersTLS implements [direct.Host].
+func (c *connection) OffersTLS(name string, mayBeHTTP bool) {
+	c.caller.OffersTLS(c.tlsAuthority(name), mayBeHTTP)
 }
 
 // Inspects implements [direct.Host].

@@ -28,6 +28,7 @@ func Status(w io.Writer, s *admin.Status, now time.Time) error {
 	for _, f := range s.Functions {
 		p.row(f.Name, state(f), f.Stats.Allowed, f.Stats.Refused, f.Stats.WouldRefuse, f.Stats.Unmatched, f.OpenConnections, attachments(f))
 	}
+	p.table(blockTable(s.Blocks, now))
 
 	if slices.ContainsFunc(s.Functions, func(f admin.Function) bool { return len(f.Stats.Budgets) > 0 }) {
 		p.row()
@@ -69,6 +70,8 @@ func headline(s *admin.Status, now time.Time) string {
 
 func state(f admin.Function) string {
 	switch {
+	case f.Blocked && (f.Guarded || f.Waiting):
+		return "BLOCKED"
 	case f.Waiting:
 		return "waiting"
 	case !f.Guarded:
@@ -135,6 +138,13 @@ func functionNotes(f admin.Function) []string {
 	}
 	if f.TracesFallback != "" {
 		all = append(all, "traces: received acts as any: "+f.TracesFallback)
+	}
+	if name := f.Stats.Untraced.Header; name != "" {
+		all = append(all, fmt.Sprintf("its calls count as untraced: they carry %s and no traceparent; add %[1]s to the policy's traceHeaders", name))
+	}
+	if f.Stats.Untraced.DropsTraces {
+		all = append(all, "its calls count as untraced: it receives traces and does not pass them on; "+
+			"turn propagation on as docs/handling-429.md shows, or set traces: inherited")
 	}
 	if f.EndsTLS {
 		all = append(all, "it ends TLS itself, so the calls that arrive over TLS cannot be read or charged there")

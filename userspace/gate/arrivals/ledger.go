@@ -30,6 +30,12 @@ type flow struct {
 	hold
 	responses responses
 
+	// These are for `traces: inherited`.
+	served  []*service
+	endings endings
+	opened  bool // it has been followed, with its responses, from its SYN
+	spoke   bool // endings has had the function's first segment
+
 	key     loader.InboundFlow
 	seen    time.Time
 	closed  bool
@@ -48,6 +54,8 @@ type ledger struct {
 	keepsIDs bool
 	ids      idSet
 	doubts   doubts
+	serving  *serving // nil unless the function has `traces: inherited`
+	links    *links
 
 	flows    map[loader.InboundFlow]*flow
 	buffered int
@@ -72,6 +80,7 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 	case segment.Opens && (f == nil || f.origin != segment.Seq || f.closed):
 		f = l.follow(key, stream{origin: segment.Seq})
 		f.responses.sure = true
+		f.opened = l.serving != nil
 	case f != nil && (f.refusal != nil || f.covers(segment.Seq)):
 	case segment.Length > 0:
 		f = l.follow(key, stream{origin: segment.Seq, reader: reader{why: reasonOlder}})
@@ -101,7 +110,7 @@ func (l *ledger) observe(segment *loader.InboundSegment, now time.Time) {
 }
 
 // observeResponse takes a segment that the function has sent.
-func (l *ledger) observeResponse(segment *loader.InboundSegment) {
+func (l *ledger) observeResponse(segment *loader.InboundSegment, now time.Time) {
 	f := l.flows[segment.Flow]
 	if f == nil || f.refusal != nil && f.refusal.speaking {
 		return
@@ -112,6 +121,10 @@ func (l *ledger) observeResponse(segment *loader.InboundSegment) {
 		f.replied += int64(segment.Length)
 		l.settle(f)
 	}
+	if l.now = now; l.serving != nil {
+		l.followFrames(f, segment)
+		l.reviewServices(f)
+	}
 }
 
 func (l *ledger) request(r request) {
@@ -120,6 +133,9 @@ func (l *ledger) request(r request) {
 		return // the function never gets it
 	}
 	l.requests++
+	if r.trace.IsZero() {
+		r.trace = l.host.otherTrace(f.key.Cgroup, r.fields)
+	}
 	if l.keepsIDs && !r.trace.IsZero() {
 		if l.ids.empty() {
 			l.doubts.dismiss(reasonUnixAndTCP)
@@ -134,13 +150,16 @@ func (l *ledger) request(r request) {
 
 	c := call{
 		Arrival: decide.Arrival{
-			Trace: r.trace, Host: r.host, Target: r.target,
+			Trace: r.trace, Host: r.host, Target: r.target, Fields: r.fields,
 			Local: local, Port: f.key.Destination.Port(), Held: f.withheld && !l.segment.Lapsed,
 		},
 		cut: f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
 	}
 	if !r.http2 {
 		c.turn = f.responses.expect(r.asked, l.segment)
+	}
+	if l.serving != nil {
+		l.beginService(f, &r, c.turn)
 	}
 	if !r.trace.IsZero() {
 		l.ask(f, c)
@@ -160,6 +179,9 @@ func (l *ledger) unreadable(why reason) {
 	if l.current.refusal == nil {
 		l.current.responses.lose() // a request may have been missed
 	}
+	if l.serving != nil {
+		l.serving.oweOne(l.now) // it may be an untraced request
+	}
 	l.doubts.raise(doubt{why, l.current.key.Cgroup}, l.now.Add(Retention))
 }
 
@@ -167,6 +189,7 @@ func (l *ledger) unreadable(why reason) {
 // bytes it need neither copy nor hold.
 func (l *ledger) settle(f *flow) {
 	l.count(f)
+	l.reviewServices(f)
 	if f.refusal != nil {
 		return
 	}
@@ -239,6 +262,7 @@ func (l *ledger) drop(key loader.InboundFlow) {
 		return
 	}
 	l.setOrder(f, loader.Order{})
+	l.endServices(f)
 	l.buffered -= f.counted
 	delete(l.flows, key)
 }

@@ -1,5 +1,5 @@
 // Package arrivals reads the requests that reach functions. It has unread calls
-// charged as they arrive, and serves policies with `traces: received`.
+// charged as they arrive, and serves policies with `traces: received` or `inherited`.
 //
 // An eBPF program copies the segments of accepted connections to one ring, before
 // the function can read them. This package puts them in order, and reads the heads
@@ -62,15 +62,17 @@ type Observer struct {
 	charges  bool // this agent is the one that charges
 	waits    int  // decisions that the store has yet to give
 	batch    inject.Batch
+	links    links
 }
 
 // A selection is a cgroup that a policy selects.
 type selection struct {
-	id       uint64
-	function *function
-	received bool
-	link     io.Closer // nil if the programs are attached above it
-	since    time.Time // when its arrivals began to be read, or zero if they cannot be
+	id        uint64
+	function  *function
+	received  bool
+	inherited bool
+	link      io.Closer // nil if the programs are attached above it
+	since     time.Time // when its arrivals began to be read, or zero if they cannot be
 }
 
 // New returns an Observer for the cgroups under the directory cgroupRoot. Its
@@ -112,9 +114,12 @@ func (o *Observer) Watch(name, cgroup string, p *policy.Policy) {
 	if fresh {
 		s = o.add(name, cgroup, id)
 	}
-	err = o.kernel.SetOwner(id, s.function.number, p.IgnoreArrivals)
+	err = o.kernel.SetOwner(id, s.function.number, p.IgnoreArrivals, p.InheritedTraces)
 	if fresh {
 		o.cover(cgroup, s, err)
+	}
+	if s.inherited != p.InheritedTraces {
+		o.setInherited(s, p.InheritedTraces)
 	}
 	if s.received != p.ReceivedTraces {
 		o.setReceived(s, p.ReceivedTraces)
@@ -205,6 +210,7 @@ func (o *Observer) remove(cgroup string) {
 	}
 	o.mu.Unlock()
 	o.setReceived(s, false)
+	o.setInherited(s, false)
 
 	if s.link != nil {
 		for path, inner := range o.selected {

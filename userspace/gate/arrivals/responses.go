@@ -23,6 +23,7 @@ type responses struct {
 	next      uint32 // the first byte that the scanner has not had
 	written   uint32 // how far the function had written at the last request
 	asked     int
+	ended     int // the turn after the last whose response was seen to end
 	open      []http1.Asked
 	scanner   http1.Response
 }
@@ -101,6 +102,7 @@ func (r *responses) note(progress http1.Progress) {
 	switch progress {
 	case http1.Ended:
 		r.sure, r.open = true, append(r.open[:0], r.open[1:]...)
+		r.ended = r.asked - len(r.open)
 	case http1.Switched:
 		r.lose()
 	case http1.More:

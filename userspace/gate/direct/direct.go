@@ -17,6 +17,7 @@ package direct
 
 import (
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/http1"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
@@ -33,6 +34,8 @@ type Host interface {
 	Decide(Call) (decide.Decision, bool)
 	// Inspects reports whether TLS to this server name, which may be empty, is read.
 	Inspects(serverName string) bool
+	// OffersTLS is told of each ClientHello, before any decision on it.
+	OffersTLS(serverName string, mayBeHTTP bool)
 	// Count counts the connection under a protocol.
 	Count(decide.Protocol)
 	// Release sends a segment on, once the kernel has been told the new Next.
@@ -51,7 +54,8 @@ type Call struct {
 	TLS    bool
 	Host   []byte // empty if the call names none
 	Target []byte
-	Trace  trace.ID
+	Trace  trace.ID // from traceparent
+	Fields header.Fields
 }
 
 // View is what the function's socket knew when a segment was copied.
@@ -85,6 +89,10 @@ type Conn struct {
 	body      http1.Body // the request's, at Next
 	responses responses
 	flags     flags
+
+	// Places are those of the calls that wait for their response's head. They are not in
+	// the notes: the caller keeps them for the next Conn, or else returns them.
+	Places decide.Places
 
 	// The rest is not in the notes.
 	view     View
@@ -171,6 +179,8 @@ func (c *Conn) Decided(h Host, d decide.Decision) {
 		c.Phase = Following
 		c.read(h, c.obey(h, d))
 		c.proceed(h)
+	} else {
+		d.Place.Return()
 	}
 }
 
@@ -225,6 +235,10 @@ func (c *Conn) proceed(h Host) {
 		c.held.releaseAll(h)
 	}
 	c.keepOrShed(h)
+	if c.Phase > Frozen {
+		c.Places.ReturnAll()
+	}
+	c.Places.KeepNewest(c.responses.awaited())
 }
 
 // keepOrShed copies the segments that have to wait, or drops them if there is no room.

@@ -100,15 +100,20 @@ func (c *Conn) onRequest(h Host, req *http1.Request) int {
 		h.Count(decide.HTTP1)
 	}
 	c.pending = pending{headSize: req.Len, body: req.Body, asked: req.Asked()}
-	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace})
+	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace, Fields: req.Fields})
 }
 
-// onHello charges a TLS connection that is not inspected.
+// onHello charges a TLS connection that is not inspected, unless it is not for HTTP.
 func (c *Conn) onHello(h Host, data []byte) {
 	offer, err := hello.Parse(data)
-	switch {
-	case errors.Is(err, hello.ErrIncomplete):
+	if errors.Is(err, hello.ErrIncomplete) {
 		c.Phase = Gathering
+		return
+	}
+	h.OffersTLS(offer.ServerName, offer.MayBeHTTP())
+	switch {
+	case !offer.MayBeHTTP():
+		c.leave(h, Free)
 	case err == nil && h.Inspects(offer.ServerName):
 		c.stumble()
 	default:
@@ -145,6 +150,7 @@ func (c *Conn) obey(h Host, d decide.Decision) int {
 		h.Thaw()
 	}
 	c.body = c.pending.body
+	c.Places.Add(d.Place)
 	c.responses.expect(c.pending.asked, c.view.Received)
 	return c.pending.headSize
 }

@@ -15,6 +15,8 @@ import (
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+
+	"egress-guard/userspace/wire/header"
 )
 
 // duplex is an in-memory Conn with no buffer, so a peer that does not read
@@ -39,6 +41,7 @@ var problem = `{"title":"Too Many Requests"}` + strings.Repeat(" ", 271)
 
 // testGuard refuses the paths that begin with /no.
 type testGuard struct {
+	places                      atomic.Int64
 	allowance, resets, reserved atomic.Int64
 
 	mu      sync.Mutex
@@ -53,15 +56,18 @@ func newGuard() *testGuard {
 	return g
 }
 
-func (g *testGuard) Charge(r Request) *Refusal {
+func (g *testGuard) Charge(r Request, _ header.Fields) (Place, *Refusal) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.charged = append(g.charged, r)
 	if !strings.HasPrefix(r.Path, "/no") {
-		return nil
+		g.places.Add(1)
+		return g, nil
 	}
-	return &Refusal{Problem: []byte(problem), Detail: "100% spent", RetryAfter: 1500 * time.Millisecond, TraceSpent: !r.Trace.IsZero()}
+	return nil, &Refusal{Problem: []byte(problem), Detail: "100% spent", RetryAfter: 1500 * time.Millisecond, TraceSpent: !r.Trace.IsZero()}
 }
+
+func (g *testGuard) Return() { g.places.Add(-1) }
 
 func (g *testGuard) Reserve(n int) bool {
 	if g.reserved.Add(int64(n)) > g.allowance.Load() {
@@ -203,6 +209,9 @@ func newScene(t *testing.T, upgraded bool) *scene {
 		client.Close()
 		server.Close()
 		<-s.done
+		if n := s.guard.places.Load(); n != 0 {
+			t.Errorf("%d places are not returned", n)
+		}
 		if n := s.guard.reserved.Load(); n != 0 {
 			t.Errorf("%d bytes stay reserved", n)
 		}
