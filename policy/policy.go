@@ -75,7 +75,7 @@ type Policy struct {
 type PodSelector struct {
 	Namespace  string // a name or a glob; "*" when the file gives none
 	Labels     map[string]string
-	Containers []string // empty: all of them
+	Containers []string // empty: all but the proxies of meshes and of Knative
 	KeyLabel   string
 }
 

@@ -153,8 +153,15 @@ func (s *PodSelector) selects(pod Pod, container string) bool {
 			return false
 		}
 	}
-	return newGlob(s.Namespace).matches(pod.Namespace) &&
-		(len(s.Containers) == 0 || slices.Contains(s.Containers, container))
+	return newGlob(s.Namespace).matches(pod.Namespace) && s.takes(container, pod.Labels)
+}
+
+// takes reports whether the selector takes this container of a pod that it selects.
+func (s *PodSelector) takes(container string, labels map[string]string) bool {
+	if len(s.Containers) == 0 {
+		return !isProxy(container, labels)
+	}
+	return slices.Contains(s.Containers, container)
 }
 
 // choose picks the highest priority, and among equals the first file by name.

@@ -48,7 +48,9 @@ func (s *PodSelector) overlaps(other *PodSelector) bool {
 			return false
 		}
 	}
-	shared := func(container string) bool { return slices.Contains(other.Containers, container) }
-	return newGlob(s.Namespace).overlaps(newGlob(other.Namespace)) &&
-		(len(s.Containers) == 0 || len(other.Containers) == 0 || slices.ContainsFunc(s.Containers, shared))
+	named := slices.Concat(s.Containers, other.Containers)
+	shared := func(container string) bool {
+		return s.takes(container, s.Labels) && other.takes(container, other.Labels)
+	}
+	return newGlob(s.Namespace).overlaps(newGlob(other.Namespace)) && (len(named) == 0 || slices.ContainsFunc(named, shared))
 }

@@ -25,6 +25,8 @@ func TestTiesAreForeseen(t *testing.T) {
 		{"pods: {labels: {app: a}}", "pods: {labels: {app: b}}", false},
 		{"pods: {namespace: a, containers: [x, y]}", "pods: {namespace: a, containers: y}", true},
 		{"pods: {namespace: a, containers: x}", "pods: {namespace: a, containers: y}", false},
+		{"pods: {namespace: a}", "pods: {namespace: a, containers: y}", true},
+		{"pods: {namespace: a}", "pods: {namespace: a, containers: istio-proxy}", false},
 	} {
 		for _, files := range []map[string]string{{"1": c.a, "2": c.b}, {"1": c.b, "2": c.a}} {
 			got := setOf(t, files).Ties()

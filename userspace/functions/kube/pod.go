@@ -84,6 +84,9 @@ var scheduledSuffix = regexp.MustCompile(`-\d{8}$`)
 // rollouts and runs. An owner's owner is told from the naming conventions of
 // the controllers, which needs no right to read anything but pods.
 func (o *podObject) workload() string {
+	if service := o.Labels[policy.KnativeLabel]; service != "" {
+		return service // each of its revisions is a Deployment
+	}
 	owner := metav1.GetControllerOfNoCopy(o)
 	if owner == nil {
 		return o.Name
