@@ -70,7 +70,8 @@ func TestAgentTakesTheChartsFlags(t *testing.T) {
 		args = append(args, match[1])
 	}
 	expectAll(t, strings.Join(args, " "), "--ca-dir=", "--upstream-ca=", "--store=rediss://valkey:6379", "--store-prefix=",
-		"--store-password-file=/etc/egress-guard/store/password", "--store-ca=/etc/egress-guard/store/ca.crt", "--store-timeout=1s")
+		"--store-password-file=/etc/egress-guard/store/password", "--store-ca=/etc/egress-guard/store/ca.crt", "--store-timeout=1s",
+		"--mount-bpffs", "--startup-taint=example.com/unguarded")
 	run(t, agentBinary(t), args...)
 }
 
@@ -119,6 +120,25 @@ func TestPodMonitorLabelsOverrideTheCharts(t *testing.T) {
 	expectAll(t, fmt.Sprint(monitor.Metadata.Labels), "instance:prometheus", "name:egress-guard")
 }
 
+func TestPartsComeOnlyWhereTheyAreNeeded(t *testing.T) {
+	const quota, taint = "kind: ResourceQuota", "--set startupTaint=unguarded,tolerations=null"
+	for _, c := range []struct{ part, with, without string }{
+		{quota, "--namespace guard", "--namespace kube-system"},
+		{`values: ["system-cluster-critical"]`, "--set priorityClassName=system-cluster-critical", "--set priorityClassName=high"},
+		{quota, "", "--set priorityClassName=null"},
+		{"mountPropagation: Bidirectional", "", "--set host.mountBPFFS=false"},
+		{"--mount-bpffs", "", "--set host.mountBPFFS=false"},
+		{"resources: [nodes]\n    verbs: [list, watch, patch]", taint, ""},
+		{"kind: ValidatingAdmissionPolicyBinding", taint, ""},
+		{"- key: unguarded\n        operator: Exists", taint, ""},
+	} {
+		expectAll(t, render(t, strings.Fields(c.with)...), c.part)
+		if strings.Contains(render(t, strings.Fields(c.without)...), c.part) {
+			t.Errorf("%q is rendered with %q", c.part, c.without)
+		}
+	}
+}
+
 func TestMistakesAreRefused(t *testing.T) {
 	for values, want := range map[string]string{
 		"maxTrace=5":                           "maxTrace",
@@ -130,6 +150,7 @@ func TestMistakesAreRefused(t *testing.T) {
 		"resources.limit.memory=1Gi":           "'limit'",
 		"podMonitor.interval=often":            "interval",
 		`podLabels.app\.kubernetes\.io/name=a`: "remove it",
+		"startupTaint=a:NoSchedule":            "startupTaint",
 		"store.secret=valkey":                  "store.url is not",
 		"policies.a=x,existingConfigMap=b":     "not both",
 		`policies.a=x,policies.a\.yaml=y`:      "rename one",

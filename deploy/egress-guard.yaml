@@ -118,9 +118,9 @@ spec:
       # A Service named egress-guard would make variables that read as flags.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
-      priorityClassName: system-node-critical
       tolerations:
       - operator: Exists
+      priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
       containers:
@@ -139,6 +139,7 @@ spec:
             - --drain-timeout=30s
             - --log-level=info
             - --log-format=json
+            - --mount-bpffs
           env:
             - name: NODE_NAME
               valueFrom:
@@ -192,6 +193,8 @@ spec:
             # At the node's own path, so that `egress-guard uninstall` there finds the pins.
             - name: bpffs
               mountPath: "/sys/fs/bpf"
+              # A bpffs that the agent mounts must reach the node, to outlive this container.
+              mountPropagation: Bidirectional
             - name: policies
               mountPath: /etc/egress-guard/policies
               readOnly: true

@@ -51,6 +51,7 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 
 	flags.StringVar(&config.CgroupRoot, "cgroup-root", "", "the cgroup v2 directory that policies' paths start from (default: the host's root)")
 	flags.StringVar(&config.BPFFS, "bpffs", "", "a mounted bpffs for the pins (default: one of its own in the state directory)")
+	flags.BoolVar(&config.MountBPFFS, "mount-bpffs", false, "mount a bpffs on the directory of --bpffs if none is there, and leave it mounted")
 	flags.Uint32Var(&config.Mark, "mark", loader.DefaultMark, "the mark bit that keeps the agent's own packets out of connection tracking")
 	flags.Lookup("mark").DefValue = fmt.Sprintf("%#x", loader.DefaultMark)
 
@@ -66,6 +67,7 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 	flags.StringVar(&config.NodeName, "node-name", "", "this Kubernetes node, for policies that select pods")
 	flags.StringVar(&config.Kubeconfig, "kubeconfig", "", "kubeconfig file (default: the pod's service account)")
 	flags.StringVar(&config.DaemonSet, "daemon-set", "", "NAMESPACE/NAME of the DaemonSet that runs this agent")
+	flags.StringVar(&config.StartupTaint, "startup-taint", "", "key of a taint to take off this node once the agent is ready")
 
 	logFormat := flags.String("log-format", "text", "text or json")
 	logLevel := flags.String("log-level", "info", "debug, info, warn or error")

@@ -73,7 +73,14 @@ host:
   cgroupRoot: /sys/fs/cgroup
   # Where bpffs is mounted.
   bpffs: /sys/fs/bpf
+  # Mount one there if the node has none. Turn this off where the runtime says
+  # that the path is not on a shared mount.
+  mountBPFFS: true
   stateDir: /run/egress-guard
+
+# The key of a taint that you give new nodes, so that no pod starts there before the
+# agent. Each agent takes it off its node once it is ready. Needs Kubernetes 1.30.
+startupTaint: ""
 
 priorityClassName: system-node-critical
 tolerations:

@@ -14,6 +14,7 @@ policies:
 imagePullSecrets: [{name: registry}]
 tls: {caSecret: guard-ca, upstreamCAConfigMap: private-roots}
 store: {url: "rediss://valkey:6379", secret: valkey, caKey: ca.crt, prefix: "staging:"}
+startupTaint: example.com/unguarded
 maxTraces: 10485760
 drainTimeoutSeconds: 120
 extraArgs: [--store-timeout=1s]

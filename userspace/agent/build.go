@@ -25,6 +25,11 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 			return err
 		}
 	}
+	if a.MountBPFFS {
+		if err := mountBPFFS(a.BPFFS); err != nil {
+			return err
+		}
+	}
 	if err := a.state.Mount(a.BPFFS); err != nil {
 		return err
 	}

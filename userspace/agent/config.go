@@ -22,6 +22,7 @@ type Config struct {
 	KeepGoing  bool
 	StateDir   string
 	BPFFS      string
+	MountBPFFS bool
 	CgroupRoot string
 	Mark       uint32
 
@@ -40,7 +41,7 @@ type Config struct {
 	CADir, UpstreamCA string
 	Store             store.Options
 
-	NodeName, Kubeconfig, DaemonSet string
+	NodeName, Kubeconfig, DaemonSet, StartupTaint string
 }
 
 func (c *Config) validate() error {
@@ -51,6 +52,12 @@ func (c *Config) validate() error {
 		return errors.New("--state-dir must name a directory")
 	case sameFile(c.StateDir, c.PolicyDir):
 		return fmt.Errorf("--state-dir is the policy directory, where its %s would pass for a policy; give it one of its own", policiesFile)
+	case c.MountBPFFS && c.BPFFS == "":
+		return errors.New("--mount-bpffs needs --bpffs: the directory to mount it on")
+	case c.StartupTaint != "" && c.NodeName == "":
+		return errors.New("--startup-taint needs --node-name")
+	case strings.ContainsAny(c.StartupTaint, "=:"):
+		return errors.New("--startup-taint takes only the taint's key, without its value or effect")
 	case c.CleanupInterval <= 0:
 		return errors.New("--rate-limit-table-cleanup-interval must be greater than 0; the default is 60 seconds")
 	case c.MaxTraces < 1 || c.MaxTraces > 1<<30:

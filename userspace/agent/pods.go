@@ -26,6 +26,9 @@ func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
 		return err
 	}
 	a.background(a.pods.Wait)
+	if a.StartupTaint != "" {
+		a.background(func() { a.pods.RemoveTaint(a.work, a.StartupTaint, a.ready) })
+	}
 
 	ctx, cancel := context.WithTimeout(ctx, syncPatience)
 	defer cancel()

@@ -46,7 +46,14 @@ spec:
       # A Service named egress-guard would make variables that read as flags.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 30 }}
-      {{- range $field := list "priorityClassName" "tolerations" "nodeSelector" "affinity" "imagePullSecrets" }}
+      {{- $tolerations := .Values.tolerations | default list }}
+      {{- with .Values.startupTaint }}
+      {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
+      {{- end }}
+      {{- with $tolerations }}
+      {{- dict "tolerations" . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- range $field := list "priorityClassName" "nodeSelector" "affinity" "imagePullSecrets" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
@@ -67,6 +74,12 @@ spec:
             - --drain-timeout={{ int64 .Values.drainTimeoutSeconds }}s
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
+            {{- if .Values.host.mountBPFFS }}
+            - --mount-bpffs
+            {{- end }}
+            {{- with .Values.startupTaint }}
+            - --startup-taint={{ . }}
+            {{- end }}
             {{- if .Values.tls.caSecret }}
             - --ca-dir=/etc/egress-guard/ca
             {{- end }}
@@ -137,6 +150,10 @@ spec:
             # At the node's own path, so that `egress-guard uninstall` there finds the pins.
             - name: bpffs
               mountPath: {{ quote .Values.host.bpffs }}
+              {{- if .Values.host.mountBPFFS }}
+              # A bpffs that the agent mounts must reach the node, to outlive this container.
+              mountPropagation: Bidirectional
+              {{- end }}
             - name: policies
               mountPath: /etc/egress-guard/policies
               readOnly: true

@@ -23,6 +23,12 @@ rules:
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]
     verbs: [get]
+  {{- if .Values.startupTaint }}
+  # To remove the start-up taint. The ValidatingAdmissionPolicy allows no other patch.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -138,7 +138,7 @@ func persist[T any](ctx context.Context, w *watcher, call func() (T, error)) (T,
 		if ctx.Err() != nil {
 			return result, err
 		}
-		// A resource version that is too old or too new is the informer's to mend.
+		// A resource version that is too old or too new is the informer's to fix.
 		if err == nil || apierrors.IsResourceExpired(err) || apierrors.IsGone(err) ||
 			apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge) {
 			w.note(nil)

@@ -44,6 +44,7 @@ type fakeAPI struct {
 	status   int // of every new request, unless 0; -1 refuses the connection
 	selector string
 	events   []eventObject
+	patches  []string
 }
 
 func (f *fakeAPI) RoundTrip(r *http.Request) (*http.Response, error) {
@@ -51,7 +52,9 @@ func (f *fakeAPI) RoundTrip(r *http.Request) (*http.Response, error) {
 	defer f.mu.Unlock()
 	response := &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Content-Type": {"application/json"}}}
 	body := f.objects[r.URL.Path]
-	list := map[string]string{podsPath: `"v1","kind":"PodList"`, daemonSetsPath: `"apps/v1","kind":"DaemonSetList"`}[r.URL.Path]
+	list := map[string]string{
+		podsPath: `"v1","kind":"PodList"`, nodesPath: `"v1","kind":"NodeList"`, daemonSetsPath: `"apps/v1","kind":"DaemonSetList"`,
+	}[r.URL.Path]
 	if r.URL.Path == podsPath {
 		f.selector = r.FormValue("fieldSelector")
 	}
@@ -65,6 +68,9 @@ func (f *fakeAPI) RoundTrip(r *http.Request) (*http.Response, error) {
 		if err := json.NewDecoder(r.Body).Decode(&f.events[len(f.events)-1]); err != nil {
 			return nil, err
 		}
+	case r.Method == http.MethodPatch:
+		patch, _ := io.ReadAll(r.Body)
+		f.patches = append(f.patches, string(patch))
 	case r.FormValue("watch") == "true":
 		reader, writer := io.Pipe()
 		context.AfterFunc(r.Context(), func() { writer.Close() })

@@ -65,6 +65,41 @@ func (l *podList) DeepCopyObject() runtime.Object {
 	return c
 }
 
+type nodeObject struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata"`
+
+	Spec struct {
+		Taints []struct {
+			Key string `json:"key"`
+		} `json:"taints"`
+	} `json:"spec"`
+}
+
+// DeepCopyObject implements [runtime.Object].
+func (o *nodeObject) DeepCopyObject() runtime.Object {
+	c := *o
+	o.DeepCopyInto(&c.ObjectMeta)
+	c.Spec.Taints = slices.Clone(o.Spec.Taints)
+	return &c
+}
+
+type nodeList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata"`
+
+	Items []nodeObject `json:"items"`
+}
+
+// DeepCopyObject implements [runtime.Object].
+func (l *nodeList) DeepCopyObject() runtime.Object {
+	c := &nodeList{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy()}
+	for i := range l.Items {
+		c.Items = append(c.Items, *l.Items[i].DeepCopyObject().(*nodeObject))
+	}
+	return c
+}
+
 type eventObject struct {
 	metav1.ObjectMeta `json:"metadata"`
 
@@ -100,6 +135,8 @@ func newScheme() *runtime.Scheme {
 	scheme := runtime.NewScheme()
 	scheme.AddKnownTypeWithName(coreV1.WithKind("Pod"), &podObject{})
 	scheme.AddKnownTypeWithName(coreV1.WithKind("PodList"), &podList{})
+	scheme.AddKnownTypeWithName(coreV1.WithKind("Node"), &nodeObject{})
+	scheme.AddKnownTypeWithName(coreV1.WithKind("NodeList"), &nodeList{})
 	scheme.AddKnownTypeWithName(appsV1.WithKind("DaemonSet"), &metav1.PartialObjectMetadata{})
 	scheme.AddKnownTypeWithName(appsV1.WithKind("DaemonSetList"), &metav1.PartialObjectMetadataList{})
 	metav1.AddToGroupVersion(scheme, coreV1)
