@@ -12,7 +12,16 @@ func TestAStreamHoldsItsPlaceUntilItsAnswerBeginsOrNeverWill(t *testing.T) {
 		event func(s *scene)
 		left  int64
 	}{
-		"a head":             {func(s *scene) { s.server.headers(3, false, ":status=200") }, 1},
+		"a head":            {func(s *scene) { s.server.headers(3, false, ":status=200") }, 1},
+		"an interim head":   {func(s *scene) { s.server.headers(3, false, ":status=103") }, 2},
+		"two interim heads": {func(s *scene) { s.server.headers(3, false, ":status=103"); s.server.headers(3, false, ":status=103") }, 2},
+		"a head after one":  {func(s *scene) { s.server.headers(3, false, ":status=100"); s.server.headers(3, false, ":status=201") }, 1},
+		"an indexed head and data": {func(s *scene) {
+			s.server.headers(1, false, ":status=103")
+			s.server.headers(1, false, ":status=201")
+			s.server.headers(3, false, ":status=201")
+			s.server.WriteData(3, false, []byte("a"))
+		}, 0},
 		"a whole response":   {func(s *scene) { s.server.headers(3, true, ":status=204") }, 1},
 		"the request's end":  {func(s *scene) { s.client.WriteData(3, true, nil) }, 2},
 		"the client's reset": {func(s *scene) { s.client.WriteRSTStream(3, http2.ErrCodeCancel) }, 1},

@@ -19,6 +19,7 @@ type responseSide struct {
 	exclusive, locked bool
 	// endsWithBlock is the stream that the unfinished header block will end.
 	endsWithBlock uint32
+	interims      interims
 }
 
 func (r *Relay) relayResponses() error {
@@ -143,6 +144,7 @@ func (s *responseSide) data(h http2.FrameHeader) error {
 		}
 	}
 	s.window -= size
+	s.streams.returnPlace(h.StreamID) // if its head may have been an interim one
 	if h.Flags.Has(http2.FlagDataEndStream) {
 		s.streams.advance(h.StreamID, responseEnded)
 	}
@@ -181,6 +183,9 @@ func (s *responseSide) control(h http2.FrameHeader, raw []byte) (err error) {
 	case http2.FrameHeaders:
 		if h.Flags.Has(http2.FlagHeadersEndStream) {
 			s.endsWithBlock = h.StreamID
+		}
+		if !s.interims.mayBeInterim(h.Flags, raw[frameHeaderLen:]) {
+			s.streams.returnPlace(h.StreamID)
 		}
 		s.streams.advance(h.StreamID, responseBegun)
 		fallthrough

@@ -20,7 +20,7 @@ type streamTable struct {
 	// reserved covers the table at its largest, since a map never shrinks.
 	reserved int
 
-	places    map[uint32]Place // of open streams whose response has not begun
+	places    map[uint32]Place // of open streams whose final head has not come
 	abandoned bool             // one direction has ended, so no stream keeps a place
 }
 
@@ -73,7 +73,7 @@ func (t *streamTable) makeRoom(guard Guard) bool {
 
 // advance adds to the state of a stream, and forgets it once it has closed.
 func (t *streamTable) advance(id uint32, add streamState) {
-	if add != requestEnded {
+	if add == responseEnded {
 		t.returnPlace(id)
 	}
 	state, ok := t.open[id]
