@@ -37,8 +37,8 @@ func TestTheManualsPolicyBehavesAsEdgeRuntime(t *testing.T) {
 		p := p.For(t)
 		usersTraceEndsAtLocal(t, p, Loop{Through: ab, Shape: Waiting, Over: HTTP})
 
-		t.Log("Over unread HTTPS, the connection that each function opens may count as a call too.")
-		wantEndAtLocalWithin(t, p.Run(Loop{Through: ab, Shape: Waiting, Over: HTTPS, Trace: rig.NewTrace()}), local-len(ab), local)
+		t.Log("Over unread HTTPS, a new connection and its first call count once.")
+		wantEndAtLocal(t, p.Run(Loop{Through: ab, Shape: Waiting, Over: HTTPS, Trace: rig.NewTrace()}), local)
 		usersTraceEndsAtLocal(t, p, Loop{Through: ab, Shape: Waiting, Over: HTTPS})
 	})
 

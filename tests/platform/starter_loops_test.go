@@ -45,6 +45,21 @@ func TestTracedAndWaitingLoopsEndUnderTheStarter(t *testing.T) {
 				wantRefusals(t, loop, "concurrent")
 				wantNextUsersServed(p.For(t), "untraced", func() rig.Trace { return rig.Untraced })
 			})
+
+			if runtime != Deno { // which has all its calls on one HTTP/2 connection
+				t.Run("untraced, waiting, unread", func(t *testing.T) {
+					loop := p.For(t).Run(Loop{Through: []string{"untraced"}, Shape: Waiting, Over: HTTPS, Hops: beyondTheStarter})
+					rig.Equal(t, "calls that passed", loop.Passed(), int(budget.Concurrent))
+					if failed := loop.Failed(); len(failed) != 1 || !accessDenied.MatchString(failed[0].Error) {
+						t.Errorf("want one handshake to be refused: %v", loop)
+					}
+					rig.Equal(t, "refusals by concurrent, of both loops", p.Metric("egress_guard_over_budget_total", "budget=concurrent"), 2)
+					for range 20 {
+						user := p.For(t).Run(Loop{Through: []string{"untraced"}, Shape: Waiting, Over: HTTPS, Hops: 1})
+						rig.Equal(t, "calls of a user after the loop", user.Passed(), 1)
+					}
+				})
+			}
 		})
 	}
 }

@@ -83,7 +83,7 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 	value := g.valueOf(call.from, call.rule, url, a.Fields)
 	value.apply(&d, &charge)
 	g.charge(&d, &charge, request{
-		from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unread: true, unstoppable: !a.Held,
+		from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unstoppable: !a.Held,
 	})
 	return d
 }

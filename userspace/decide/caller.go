@@ -113,24 +113,26 @@ func (c *Caller) TraceOf(parent trace.ID, fields header.Fields) trace.ID {
 	return trace.From(fields, p.TraceHeaders)
 }
 
-// Decide is [Caller.DecideRequest] for a call whose header fields are not known.
-func (c *Caller) Decide(url []byte, id trace.ID) Decision {
-	return c.DecideRequest(url, id, header.Fields{})
+// ReadsFields reports whether deciding a request with this trace may look at its fields:
+// to find the value of a rule's "per", or to tell why it has no trace.
+func (c *Caller) ReadsFields(id trace.ID) bool {
+	return id.IsZero() || c.binding.Load().function.splits.Load()
 }
 
 // DecideRequest charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
 func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) Decision {
-	return c.decide(url, id, fields, false)
+	return c.decide(url, id, fields, nil)
 }
 
-// DecideUnread is Decide for a TLS connection that is not inspected. Nothing shows
-// when its calls wait, so the concurrent budget neither counts nor refuses it.
-func (c *Caller) DecideUnread(url []byte) Decision {
-	return c.decide(url, trace.ID{}, header.Fields{}, true)
+// DecideUnread charges a new TLS connection that is not inspected. It takes no place.
+// Instead isOpen may be asked, at any later time and from any goroutine, whether the
+// connection is still open, and must answer at once.
+func (c *Caller) DecideUnread(url []byte, isOpen func() bool) Decision {
+	return c.decide(url, trace.ID{}, header.Fields{}, isOpen)
 }
 
-func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, unread bool) Decision {
+func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, isOpen func() bool) Decision {
 	b := c.binding.Load()
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
 	var rule *policy.Rule
@@ -166,9 +168,11 @@ func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, unread bo
 			defer b.function.heirs.charged(charge.Trace)
 		}
 	}
-	g.charge(&d, &charge, request{from: b, rule: rule, url: url, fields: fields, value: value, prompt: prompt, unread: unread})
+	g.charge(&d, &charge, request{from: b, rule: rule, url: url, fields: fields, value: value, prompt: prompt, isOpen: isOpen})
 	if traced && d.Forward() {
 		g.sightings.vouch(b, rule, id, at)
+	} else if d.Inherited && isOpen != nil && d.Forward() { // its first call may arrive with that trace
+		g.sightings.vouch(b, rule, d.Trace, addressOfURL(url))
 	}
 	return d
 }

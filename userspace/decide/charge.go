@@ -19,8 +19,8 @@ type request struct {
 	prompt callgraph.Prompt
 	// callee is the function that it has arrived at, if that is where it is charged.
 	callee string
-	// unread says that its response will not be seen, so it takes no place.
-	unread bool
+	// isOpen is set for an unread connection: see [Caller.DecideUnread].
+	isOpen func() bool
 	// unstoppable says that it goes on whatever is decided.
 	unstoppable bool
 }

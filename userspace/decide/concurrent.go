@@ -28,6 +28,10 @@ type lineKey struct {
 	observe                  bool
 }
 
+func lineOf(charge *limiter.Charge) lineKey {
+	return lineKey{charge.Function, charge.Counter.Value, charge.Counter.Name, charge.Counter.Observe}
+}
+
 type line struct {
 	room    *waitingRoom
 	key     lineKey
@@ -41,7 +45,7 @@ var spareLines = sync.Pool{New: func() any { return new(line) }}
 // join returns a place, and how many calls wait if this one does. The place is the
 // zero Place if those are too many, unless the charge is only observed.
 func (r *waitingRoom) join(charge *limiter.Charge) (_ Place, demand int64) {
-	key := lineKey{charge.Function, charge.Counter.Value, charge.Counter.Name, charge.Counter.Observe}
+	key := lineOf(charge)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	l := r.lines[key]
@@ -101,11 +105,16 @@ func (c *Caller) MayLackPlace() bool {
 // is not charged, so a loop that has unwound leaves no window spent by its refusals.
 func (g *Guard) judge(charge *limiter.Charge, r *request) (v limiter.Verdict, place Place) {
 	limit := charge.Limits.Concurrent
-	if limit == policy.Unlimited || r.unread {
+	if limit == policy.Unlimited || r.callee != "" { // an arrival is charged to its trace alone
 		return g.options.Limiter.Charge(*charge), Place{}
 	}
 	f, observed := r.from.function, charge.Counter.Observe
-	place, demand := g.waiting.join(charge)
+	var demand int64
+	if r.isOpen != nil {
+		demand = g.waitingUnread(charge, r)
+	} else {
+		place, demand = g.waiting.join(charge)
+	}
 	f.budgets[Concurrent].note(demand, limit)
 	if r.value != nil {
 		r.value.concurrent.note(demand, limit)

@@ -54,13 +54,6 @@ func TestPlacesOutliveAReload(t *testing.T) {
 	equal(t, "after the old call's end", forwarded(c, 9, trace.ID{}), 1)
 }
 
-func TestAnUnreadConnectionNeedsNoPlace(t *testing.T) {
-	c := newWorld(t, 10).caller("a", "local: 9, global: 9, concurrent: 0")
-	d := c.DecideUnread(anyURL)
-	equal(t, "outcome", d.Outcome, Allowed)
-	equal(t, "place", d.Place, Place{})
-}
-
 func TestPlacesAreReturnedInTheOrderOfTheirCalls(t *testing.T) {
 	c := newWorld(t, 10).caller("a", "local: 9, global: 9, concurrent: 9")
 	var places Places

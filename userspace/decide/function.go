@@ -24,6 +24,7 @@ type function struct {
 	budgets     [Concurrent + 1]usage
 	reserved    atomic.Int64
 	heirs       heirs
+	dialled     dialled
 	// paths has the calls that found global or total at least half spent.
 	paths  callgraph.Paths
 	values values

@@ -53,7 +53,7 @@ type Options struct {
 	OnRefusal func(cgroup string, d Decision)
 	// Received serves policies with "traces: received".
 	Received Received
-	// Served serves those with "traces: inherited".
+	// Served serves those with "traces: inherited", and concurrent budgets on unread connections.
 	Served Served
 	// Listens helps to tell which function answers a trace's calls. No request
 	// waits for it.

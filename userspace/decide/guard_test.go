@@ -15,6 +15,7 @@ import (
 
 	"egress-guard/policy"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -62,6 +63,11 @@ func (w *world) caller(function, budget string, more ...string) *Caller {
 func (w *world) lines(text string) int {
 	w.Flush()
 	return strings.Count(w.log.String(), text)
+}
+
+// Decide is DecideRequest for a call with no header fields.
+func (c *Caller) Decide(url []byte, id trace.ID) Decision {
+	return c.DecideRequest(url, id, header.Fields{})
 }
 
 func forwarded(c *Caller, n int, id trace.ID) (count int) {

@@ -14,6 +14,8 @@ type Served interface {
 	// the call may be charged to, oldest first, and none if an untraced request could have
 	// caused it. It may block briefly.
 	Inherit(traces []trace.ID, function string, url []byte) []trace.ID
+	// Unanswered returns how many requests a function has not begun to answer. It may block briefly.
+	Unanswered(function string) int
 }
 
 // heirs counts a function's calls that have inherited a trace and are not charged yet.

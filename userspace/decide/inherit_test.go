@@ -15,6 +15,8 @@ func (s served) Inherit(traces []trace.ID, _ string, _ []byte) []trace.ID {
 	return append(traces, s...)
 }
 
+func (s served) Unanswered(string) int { return len(s) }
+
 func heir(t *testing.T, budget string, serving served, more ...string) *Caller {
 	w := newWorld(t, 10)
 	w.options.Served = serving
@@ -28,7 +30,7 @@ func TestACallInheritsTheTraceWithMostRoom(t *testing.T) {
 		d := c.Decide(anyURL, trace.ID{})
 		equal(t, "decision", []any{d.Outcome, d.Trace, d.Inherited}, []any{Allowed, want, true})
 	}
-	equal(t, "what refuses an unread connection", c.DecideUnread(anyURL).Budget, Local)
+	equal(t, "what refuses an unread connection", c.DecideUnread(anyURL, staysOpen).Budget, Local)
 	equal(t, "a made-up trace", c.Decide(anyURL, trace.ID{3}).MadeUp, true)
 }
 

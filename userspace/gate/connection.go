@@ -160,14 +160,18 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
 	call.Trace = c.caller.TraceOf(call.Trace, call.Fields)
-	if !c.caller.MayWait(call.Trace) {
-		return ask(c.caller, g.url, call), true
+	from := slotted{c.slot, c.latest.Socket}
+	if call.TLS && !c.caller.UnreadMayWait() || !call.TLS && !c.caller.MayWait(call.Trace) {
+		return ask(c.caller, g.url, call, from), true
 	}
 
 	caller, url := c.caller, bytes.Clone(g.url)
-	kept := direct.Call{TLS: call.TLS, Trace: call.Trace, Fields: call.Fields.Clone()}
+	kept := direct.Call{TLS: call.TLS, Trace: call.Trace}
+	if caller.ReadsFields(call.Trace) {
+		kept.Fields = call.Fields.Clone()
+	}
 	g.errands.Go(func() {
-		decision := ask(caller, url, kept)
+		decision := ask(caller, url, kept, from)
 		if !g.report(c, func() { c.Decided(c, decision) }) {
 			decision.Place.Return()
 		}
@@ -175,9 +179,17 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	return decide.Decision{}, false
 }
 
-func ask(caller *decide.Caller, url []byte, call direct.Call) decide.Decision {
+// slotted is a socket and its slot, which may since have gone to another.
+type slotted struct {
+	slot   loader.Slot
+	socket uint64
+}
+
+func (s slotted) isOpen() bool { return s.slot.Socket() == s.socket && !s.slot.Ended() }
+
+func ask(caller *decide.Caller, url []byte, call direct.Call, from slotted) decide.Decision {
 	if call.TLS {
-		return caller.DecideUnread(url)
+		return caller.DecideUnread(url, from.isOpen)
 	}
 	return caller.DecideRequest(url, call.Trace, call.Fields)
 }

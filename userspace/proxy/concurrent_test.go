@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/wire/header"
 )
 
 // onePlace returns a function that may have one call waiting.
@@ -57,7 +58,7 @@ func TestAPlaceComesBackHoweverACallEnds(t *testing.T) {
 func TestPlacesPassToTheProxyInATakeover(t *testing.T) {
 	f := onePlace(t)
 	held := func() (places decide.Places) {
-		places.Add(f.caller.Decide([]byte("http://example.test/"), [16]byte{}).Place)
+		places.Add(f.caller.DecideRequest([]byte("http://example.test/"), [16]byte{}, header.Fields{}).Place)
 		return places
 	}
 	w, other := f.resume(Resume{Established: true, Open: onePlain, Places: held()}), f.connect()

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"egress-guard/policy"
@@ -55,7 +56,9 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 
 	c.caller.CountConnection(decide.TLS)
 	url := policy.AppendURL(nil, "https", []byte(authority), nil)
-	if !c.caller.DecideUnread(url).Forward() {
+	var ended atomic.Bool
+	defer ended.Store(true)
+	if !c.caller.DecideUnread(url, func() bool { return !ended.Load() }).Forward() {
 		c.refuseTLS(client, upstream, alertAccessDenied)
 		return
 	}

@@ -28,7 +28,8 @@ const (
 type flow struct {
 	stream
 	hold
-	responses responses
+	responses  responses
+	unanswered bool // it is in the ledger's count
 
 	// These are for `traces: inherited`.
 	served  []*service
@@ -61,6 +62,8 @@ type ledger struct {
 	buffered int
 	nextShed time.Time
 	requests uint64
+	// unanswered counts the flows on which a request waits for its response to begin.
+	unanswered int
 
 	// The segment in hand, for the findings methods.
 	current *flow
@@ -121,6 +124,7 @@ func (l *ledger) observeResponse(segment *loader.InboundSegment, now time.Time) 
 		f.replied += int64(segment.Length)
 		l.settle(f)
 	}
+	l.countUnanswered(f)
 	if l.now = now; l.serving != nil {
 		l.followFrames(f, segment)
 		l.reviewServices(f)
@@ -189,6 +193,7 @@ func (l *ledger) unreadable(why reason) {
 // bytes it need neither copy nor hold.
 func (l *ledger) settle(f *flow) {
 	l.count(f)
+	l.countUnanswered(f)
 	l.reviewServices(f)
 	if f.refusal != nil {
 		return
@@ -263,6 +268,7 @@ func (l *ledger) drop(key loader.InboundFlow) {
 	}
 	l.setOrder(f, loader.Order{})
 	l.endServices(f)
+	l.setUnanswered(f, false)
 	l.buffered -= f.counted
 	delete(l.flows, key)
 }

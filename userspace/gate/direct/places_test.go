@@ -6,6 +6,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -23,7 +24,7 @@ func (w *world) takePlace() decide.Place {
 		w.caller = decide.New(decide.Options{Limiter: limiter.NewTable(1)}).NewCaller("/fn")
 		w.caller.Bind(policy.Selection{Policy: p, Function: "fn"})
 	}
-	return w.caller.Decide([]byte("http://a.test/"), trace.ID{}).Place
+	return w.caller.DecideRequest([]byte("http://a.test/"), trace.ID{}, header.Fields{}).Place
 }
 
 // checkPlaces checks that no call keeps its place once its whole response has been
