@@ -320,14 +320,6 @@ struct {
 	__type(value, enum outage);
 } unguardable SEC(".maps");
 
-// A socket of the agent's. The kernel empties the slot when the agent dies.
-struct {
-	__uint(type, BPF_MAP_TYPE_SOCKMAP);
-	__uint(max_entries, 1);
-	__type(key, __u32);
-	__type(value, __u64);
-} beacon SEC(".maps");
-
 static __always_inline struct globals *shared(void)
 {
 	__u32 only = 0;

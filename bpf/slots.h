@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include "liveness.h"
 #include "maps.h"
 #include "ring.h"
 
@@ -13,17 +14,6 @@
 
 // The most connections that one function may have.
 volatile const __u32 max_connections;
-
-static __always_inline bool agent_alive(void)
-{
-	__u32 only = 0;
-	struct bpf_sock *sk = bpf_map_lookup_elem(&beacon, &only);
-
-	if (!sk)
-		return false;
-	bpf_sk_release(sk);
-	return true;
-}
 
 static __always_inline struct slot *slot_of(const struct flow *flow)
 {

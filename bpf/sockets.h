@@ -94,8 +94,11 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 	unclassified = s.unclassified && alive;
 	if (!unclassified && (!guarded(s.selection, dialled.dst, dialled.dport) || to_sibling(skb, &s, &dialled)))
 		return ALLOW;
-	if (!alive)
+	if (!alive) {
+		if (c->flow && s.selection->flags & SELECTION_DENY)
+			c->flow->state = FLOW_NEW; // an agent may yet send an earlier SYN on
 		return let_go(s.selection, TALLY_DIRECT);
+	}
 
 	// IPsec and extension headers hide the segments. A link-local address means nothing on lo.
 	netns = netns_of(skb);
@@ -267,6 +270,9 @@ int on_egress(struct __sk_buff *skb)
 		}
 		end_holding(c.slot, MODE_LOST); // bytes have left by an interface that had no TC program
 	}
+	// It would hang. It ends as in a crash, but only once it is used.
+	if (c.slot && c.slot->mode == MODE_RELAYED && agent_stalled())
+		c.slot->mode = MODE_DOOMED;
 	if (c.slot ? c.slot->mode == MODE_LOST : !c.flow || c.flow->state == FLOW_UNGUARDED)
 		return adopt(skb, &c);
 	return ALLOW;

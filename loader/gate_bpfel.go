@@ -268,6 +268,7 @@ const (
 	gateMapDestinations        = "destinations"
 	gateMapEnds                = "ends"
 	gateMapGlobals             = "globals"
+	gateMapHeartbeat           = "heartbeat"
 	gateMapRecords             = "records"
 	gateMapRelays              = "relays"
 	gateMapScratch             = "scratch"
@@ -286,9 +287,11 @@ const (
 	gateProgOnRelease          = "on_release"
 	gateProgOnTransmitEthernet = "on_transmit_ethernet"
 	gateProgOnTransmitIp       = "on_transmit_ip"
+	gateProgReadClock          = "read_clock"
 	gateProgUncountSlot        = "uncount_slot"
 	gateVarAdopting            = "adopting"
 	gateVarHasSetRetval        = "has_set_retval"
+	gateVarKernelTime          = "kernel_time"
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
 	gateVarUntrackedMark       = "untracked_mark"
@@ -346,6 +349,7 @@ type gateProgramSpecs struct {
 	OnRelease          *ebpf.ProgramSpec `ebpf:"on_release"`
 	OnTransmitEthernet *ebpf.ProgramSpec `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.ProgramSpec `ebpf:"on_transmit_ip"`
+	ReadClock          *ebpf.ProgramSpec `ebpf:"read_clock"`
 	UncountSlot        *ebpf.ProgramSpec `ebpf:"uncount_slot"`
 }
 
@@ -360,6 +364,7 @@ type gateMapSpecs struct {
 	Destinations *ebpf.MapSpec `ebpf:"destinations"`
 	Ends         *ebpf.MapSpec `ebpf:"ends"`
 	Globals      *ebpf.MapSpec `ebpf:"globals"`
+	Heartbeat    *ebpf.MapSpec `ebpf:"heartbeat"`
 	Records      *ebpf.MapSpec `ebpf:"records"`
 	Relays       *ebpf.MapSpec `ebpf:"relays"`
 	Scratch      *ebpf.MapSpec `ebpf:"scratch"`
@@ -376,6 +381,7 @@ type gateMapSpecs struct {
 type gateVariableSpecs struct {
 	Adopting       *ebpf.VariableSpec `ebpf:"adopting"`
 	HasSetRetval   *ebpf.VariableSpec `ebpf:"has_set_retval"`
+	KernelTime     *ebpf.VariableSpec `ebpf:"kernel_time"`
 	MaxConnections *ebpf.VariableSpec `ebpf:"max_connections"`
 	OwnCgroup      *ebpf.VariableSpec `ebpf:"own_cgroup"`
 	UntrackedMark  *ebpf.VariableSpec `ebpf:"untracked_mark"`
@@ -408,6 +414,7 @@ type gateMaps struct {
 	Destinations *ebpf.Map `ebpf:"destinations"`
 	Ends         *ebpf.Map `ebpf:"ends"`
 	Globals      *ebpf.Map `ebpf:"globals"`
+	Heartbeat    *ebpf.Map `ebpf:"heartbeat"`
 	Records      *ebpf.Map `ebpf:"records"`
 	Relays       *ebpf.Map `ebpf:"relays"`
 	Scratch      *ebpf.Map `ebpf:"scratch"`
@@ -427,6 +434,7 @@ func (m *gateMaps) Close() error {
 		m.Destinations,
 		m.Ends,
 		m.Globals,
+		m.Heartbeat,
 		m.Records,
 		m.Relays,
 		m.Scratch,
@@ -444,6 +452,7 @@ func (m *gateMaps) Close() error {
 type gateVariables struct {
 	Adopting       *ebpf.Variable `ebpf:"adopting"`
 	HasSetRetval   *ebpf.Variable `ebpf:"has_set_retval"`
+	KernelTime     *ebpf.Variable `ebpf:"kernel_time"`
 	MaxConnections *ebpf.Variable `ebpf:"max_connections"`
 	OwnCgroup      *ebpf.Variable `ebpf:"own_cgroup"`
 	UntrackedMark  *ebpf.Variable `ebpf:"untracked_mark"`
@@ -463,6 +472,7 @@ type gatePrograms struct {
 	OnRelease          *ebpf.Program `ebpf:"on_release"`
 	OnTransmitEthernet *ebpf.Program `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.Program `ebpf:"on_transmit_ip"`
+	ReadClock          *ebpf.Program `ebpf:"read_clock"`
 	UncountSlot        *ebpf.Program `ebpf:"uncount_slot"`
 }
 
@@ -478,6 +488,7 @@ func (p *gatePrograms) Close() error {
 		p.OnRelease,
 		p.OnTransmitEthernet,
 		p.OnTransmitIp,
+		p.ReadClock,
 		p.UncountSlot,
 	)
 }

@@ -23,6 +23,7 @@ func newRunCommand() *cobra.Command {
 		Version:         version,
 		CleanupInterval: time.Minute,
 		KeepAlive:       15 * time.Second,
+		StallTimeout:    2 * time.Second,
 		DrainTimeout:    30 * time.Second,
 	}
 	cmd := &cobra.Command{
@@ -46,6 +47,7 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 	flags.IntVar(&config.MaxTraces, "max-traces", limiter.DefaultMaxTraces, "most traces counted at a time, at about 100 bytes each")
 	flags.IntVar(&config.MaxConnections, "max-connections", 16384, "most open connections of one function")
 	flags.Var((*seconds)(&config.KeepAlive), "tcp-keepalive", "idle time before, and between, the 9 probes for a relayed connection's vanished peer")
+	flags.Var((*seconds)(&config.StallTimeout), "stall-timeout", "how long requests wait for an agent that makes no progress, before onAgentDown applies")
 	flags.Var((*seconds)(&config.DrainTimeout), "drain-timeout", "how long relayed connections may take to finish when the agent stops")
 	flags.BoolVar(&config.Linger, "linger", false, "once taken over, wait for SIGTERM instead of exiting, so that nothing restarts it")
 

@@ -56,7 +56,7 @@ func TestASYNHeldAtTheCrashGoesDirect(t *testing.T) {
 	node := rig.NewNode(t)
 	address := node.Remote().ServeTCP(80, func(conn *net.TCPConn) { io.WriteString(conn, "hello") })
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
-	agent := node.Start()
+	agent := node.Start(rig.NeverStalls)
 
 	// The SYN is held because the agent has yet to prepare the namespace.
 	agent.Freeze()

@@ -76,7 +76,7 @@ func TestOthersDoNotWaitForAFrozenAgent(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach, "skip: {ports: [81]}"))
 	skipped := node.Remote().Serve(81, nil)
 	a, other := node.Function("/fn/a"), node.Function("/other")
-	agent := node.Start()
+	agent := node.Start(rig.NeverStalls)
 	wantGuarded(t, a, api.URL)
 
 	agent.Freeze()

@@ -72,6 +72,7 @@ func (n *Node) Command(args ...string) *exec.Cmd {
 		"EGRESS_GUARD_POLICY_DIR="+n.PolicyDir,
 		"EGRESS_GUARD_CGROUP_ROOT="+string(n.Cgroup),
 	)
+	cmd.Env = append(cmd.Env, stallTimeout()...)
 	return cmd
 }
 

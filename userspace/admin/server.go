@@ -26,19 +26,23 @@ type Agent interface {
 }
 
 // ServeMetrics serves /metrics, /healthz and /readyz until the server is closed.
-// ready returns nil while the policies are really in force.
-func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, ready func() error) *Server {
+// The two probes fail with the errors of healthy and ready.
+func ServeMetrics(listener net.Listener, metrics prometheus.Gatherer, healthy, ready func() error) *Server {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := ready(); err != nil {
+	mux.Handle("GET /healthz", probe(healthy))
+	mux.Handle("GET /readyz", probe(ready))
+	return serve(listener, mux)
+}
+
+func probe(check func() error) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		if err := check(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")
-	})
-	return serve(listener, mux)
+	}
 }
 
 // ServeCommands answers a [Client] until the server is closed.

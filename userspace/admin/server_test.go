@@ -30,7 +30,7 @@ func (l *pipeListener) Addr() net.Addr { return &net.TCPAddr{} }
 func TestCloseAnswersAConnectionThatWasAccepted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		listener := &pipeListener{conns: make(chan net.Conn)}
-		server := ServeMetrics(listener, prometheus.NewRegistry(), func() error { return nil })
+		server := ServeMetrics(listener, prometheus.NewRegistry(), func() error { return nil }, func() error { return nil })
 		probe, accepted := net.Pipe()
 		defer probe.Close()
 		listener.conns <- accepted

@@ -72,7 +72,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
 	a.gate, err = gate.New(gate.Options{
 		Datapath: a.datapath, State: a.state, Roster: a.roster, Guard: a.guard, Serve: a.proxy.Serve, Logger: a.Logger,
-		KeepAlive: a.KeepAlive,
+		KeepAlive: a.KeepAlive, StallTimeout: a.StallTimeout,
 	})
 	if err != nil {
 		return err

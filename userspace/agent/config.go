@@ -35,6 +35,7 @@ type Config struct {
 	MaxTraces       int
 	MaxConnections  int
 	KeepAlive       time.Duration
+	StallTimeout    time.Duration
 	DrainTimeout    time.Duration
 	Linger          bool
 
@@ -66,6 +67,8 @@ func (c *Config) validate() error {
 		return errors.New("--max-connections must be at least 1")
 	case c.KeepAlive < time.Second || c.KeepAlive > 9*time.Hour:
 		return errors.New("--tcp-keepalive must be between 1s and 9h")
+	case c.StallTimeout < time.Second || c.StallTimeout > time.Hour:
+		return errors.New("--stall-timeout must be between 1s and 1h")
 	case c.DrainTimeout < 0:
 		return errors.New("--drain-timeout must not be negative")
 	}

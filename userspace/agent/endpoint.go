@@ -60,7 +60,7 @@ func (a *agent) listenForMetrics(previous *upgrade.Predecessor) error {
 }
 
 func (a *agent) serveMetrics() {
-	a.metrics.server = admin.ServeMetrics(a.metrics.listener, &a.metrics, a.ready)
+	a.metrics.server = admin.ServeMetrics(a.metrics.listener, &a.metrics, a.healthy, a.ready)
 }
 
 func (e *endpoint) close() {

@@ -26,6 +26,8 @@ var (
 		"When the function's oldest block began, in Unix time.", []string{"function"}, nil)
 	blockedUntilDesc = prometheus.NewDesc("egress_guard_blocked_until_seconds",
 		"When the function's last block ends, in Unix time; +Inf if it has no end.", []string{"function"}, nil)
+	stallsDesc = prometheus.NewDesc("egress_guard_stalls_total",
+		"Times that the agent made no progress for --stall-timeout, so that onAgentDown applied.", nil, nil)
 	kernelDesc = prometheus.NewDesc("egress_guard_kernel_decisions_total",
 		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
 )
@@ -44,6 +46,7 @@ type collector agent
 func (a *collector) Describe(descs chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		buildInfoDesc, policiesDesc, policyErrorsDesc, unguardedDesc, openDesc, kernelDesc, blockedDesc, blockedSinceDesc, blockedUntilDesc,
+		stallsDesc,
 	} {
 		descs <- desc
 	}
@@ -57,6 +60,7 @@ func (a *collector) Collect(metrics chan<- prometheus.Metric) {
 	gauge(buildInfoDesc, 1, a.Version)
 	gauge(policiesDesc, len(set.Policies))
 	gauge(policyErrorsDesc, len(set.Errors))
+	metrics <- prometheus.MustNewConstMetric(stallsDesc, prometheus.CounterValue, float64(a.gate.Stalls()))
 
 	troubled := map[string]int{}
 	for _, f := range *a.scanned.Load() {

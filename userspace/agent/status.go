@@ -12,6 +12,14 @@ import (
 	"egress-guard/userspace/gate/namespaces"
 )
 
+// healthy returns nil unless the agent is better started anew.
+func (a *agent) healthy() error {
+	if a.announced.Load() && a.gate.Stalled() {
+		return errors.New("the agent is stalled, so onAgentDown applies")
+	}
+	return nil
+}
+
 // ready returns nil while the policies are really in force.
 func (a *agent) ready() error {
 	if !a.announced.Load() {
@@ -23,7 +31,7 @@ func (a *agent) ready() error {
 	if a.pods != nil && a.roster.Policies().HasPods() && !a.pods.Synced() {
 		return errors.Join(errors.New("the node's pods have not been listed yet"), a.pods.Err())
 	}
-	return nil
+	return a.healthy()
 }
 
 // Status implements admin.Agent. It looks at the host afresh.

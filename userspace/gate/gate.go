@@ -21,12 +21,14 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/gate/namespaces"
+	"egress-guard/userspace/gate/pulse"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy"
@@ -49,7 +51,8 @@ type Options struct {
 	Serve  func(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller, from proxy.Resume)
 	Logger *slog.Logger
 
-	KeepAlive time.Duration // of relayed connections: idle time before, and between, TCP's probes
+	KeepAlive    time.Duration // of relayed connections: idle time before, and between, TCP's probes
+	StallTimeout time.Duration // how long the kernel waits for a gate that makes no progress
 }
 
 // Gate is safe for concurrent use.
@@ -62,6 +65,9 @@ type Gate struct {
 	rescan     chan struct{}
 	missed     missedSockets
 
+	pulse       *pulse.Pulse
+	stopPulse   context.CancelFunc
+	started     atomic.Bool
 	stopReading context.CancelFunc
 	reading     sync.WaitGroup
 	errands     sync.WaitGroup
@@ -85,7 +91,7 @@ type Gate struct {
 func New(options Options) (_ *Gate, err error) {
 	g := &Gate{
 		Options: options, warnings: logs.New(1.0/60, 3), nobody: options.Guard.NewCaller(""),
-		rescan: make(chan struct{}, 1), stopReading: func() {},
+		rescan: make(chan struct{}, 1), stopPulse: func() {}, stopReading: func() {},
 		busy: map[uint32]*connection{}, awaiting: map[uint32]awaiting{},
 		detours: map[place]*detour{}, waiting: map[uint64]int{},
 	}
@@ -100,6 +106,10 @@ func New(options Options) (_ *Gate, err error) {
 		return nil, err
 	}
 	g.namespaces.ScanAndPrepare(g.Roster.Functions())
+	if err := g.startPulse(); err != nil {
+		g.Close()
+		return nil, err
+	}
 	return g, nil
 }
 
@@ -108,7 +118,10 @@ func New(options Options) (_ *Gate, err error) {
 func (g *Gate) Start(fail func(error)) {
 	var ctx context.Context
 	ctx, g.stopReading = context.WithCancel(context.Background())
+	g.mu.Lock()
 	g.reads = true
+	g.mu.Unlock()
+	g.started.Store(true)
 	g.reading.Go(func() {
 		if err := g.records.Follow(ctx, g.read); err != nil {
 			fail(err)
@@ -124,6 +137,7 @@ func (g *Gate) read() (err error) {
 	if g.reads {
 		err = g.records.Drain()
 		g.batch.Flush()
+		g.pulse.Step()
 	}
 	return err
 }
@@ -138,6 +152,7 @@ func (g *Gate) catchUp() {
 // that was charged has been sent on by then. TCP repeats the others that were held.
 func (g *Gate) Yield() {
 	g.yield.Do(func() {
+		g.stopPulse()
 		g.stopReading()
 		g.reading.Wait()
 		_ = g.read() // spares the last requests their retransmission

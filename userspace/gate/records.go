@@ -9,6 +9,7 @@ import (
 
 // handle takes each record of the ring, under the lock.
 func (g *Gate) handle(r *loader.Record) {
+	g.pulse.Step()
 	switch r.Kind {
 	case loader.SYN, loader.Unclassified, loader.Uncovered:
 		g.admit(r)

@@ -31,6 +31,8 @@ const (
 	functionClockLead = 1 << 12
 )
 
+var errLetGo = errors.New("the kernel has let go of the connection")
+
 // takeOver puts the proxy in the middle of a frozen connection.
 func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 	lease := g.identify(r.Cgroup)
@@ -42,11 +44,11 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 		g.abandon(c, mode)
 		return
 	}
-	relay, err := g.openRelay(lease.Function, &t, r)
+	relay, err := g.openRelay(c, lease.Function, &t, r)
 	if err != nil {
 		if errors.Is(err, errNoDescriptors) {
 			lease.Caller.CountLimit(limitDescriptors)
-		} else {
+		} else if !errors.Is(err, errLetGo) {
 			g.warn(lease.Function, "reset a connection that could not be taken over", err)
 		}
 		lease.Release()
@@ -104,7 +106,7 @@ func (g *Gate) toUpstream(sockets *inject.Sockets, s packet.Segment) {
 }
 
 // openRelay makes the two sockets, and brings the server's packets to one of them.
-func (g *Gate) openRelay(function string, t *direct.Takeover, r *loader.Record) (_ *relay, err error) {
+func (g *Gate) openRelay(c *connection, function string, t *direct.Takeover, r *loader.Record) (_ *relay, err error) {
 	relay, err := g.relays.begin(function, r.Socket, r.Netns)
 	if err != nil {
 		return nil, err
@@ -139,6 +141,13 @@ func (g *Gate) openRelay(function string, t *direct.Takeover, r *loader.Record) 
 	}
 	// This leg never leaves the host, where pacing, as in BBR, only costs timers.
 	_ = withDescriptor(relay.client, func(fd int) error { return unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno") })
+
+	g.mu.Lock()
+	stale := c.stale()
+	g.mu.Unlock()
+	if stale { // after a stall it may be direct and well, and a relay would reset it
+		return nil, errLetGo
+	}
 	return relay, g.relays.connect(relay)
 }
 
