@@ -1,0 +1,2 @@
+// Package memory keeps the agent within the memory that it has been given.
+package memory
