@@ -191,3 +191,19 @@ func BenchmarkOrdinaryTrace(b *testing.B) {
 		r.Record(&c)
 	}
 }
+
+func TestASummaryNamesTheValueOfPerIfThereIsOne(t *testing.T) {
+	source := &Source{"host", "/host"}
+	for want, names := range map[string][]string{
+		"host/blue → host/blue, 8 times": {"host/blue"},
+		"host → host, 8 times":           {"host/blue", "host/green"},
+	} {
+		r := New(nil)
+		for i := range 8 {
+			r.Record(&Call{Trace: traceID(1), Source: source, Name: names[i%len(names)], Callee: "host", URL: []byte("http://gw/"), Notable: true})
+		}
+		if got := mustReport(t, r, traceID(1)).Summary; got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

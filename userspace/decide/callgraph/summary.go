@@ -51,7 +51,7 @@ func busiestFirst(a, b edge) int { return cmp.Compare(b.requests, a.requests) }
 
 // summarise finds the shape of the report's steps, which were made from recorded.
 func (r *Report) summarise(recorded []step) {
-	steps := withoutGateways(recorded, r.Steps)
+	steps := withValues(withoutGateways(recorded, r.Steps), recorded)
 	g := newGraph(steps)
 	// A cycle is to blame if it went round again, or made most of the calls.
 	if cycle, times := g.busiestCycle(); times > 1 || times == 1 && 2*len(cycle) > int(g.requests()) {
@@ -61,11 +61,30 @@ func (r *Report) summarise(recorded []step) {
 	}
 	if loop := loopBehindGateway(recorded, r.Steps); loop != nil {
 		r.Shape, r.Paths, r.Inferred = Cycle, distinctPaths(loop), true
-		calls := newGraph(loop)
+		calls := newGraph(withValues(loop, recorded))
 		r.Summary = calls[:1].String() + arrow + calls[0].from + ", " + timesText(calls.requests())
 		return
 	}
 	r.Shape, r.Summary = g.withoutCycle()
+}
+
+// withValues calls a function key/value if it has made all its calls under one value of "per".
+func withValues(steps []Step, recorded []step) []Step {
+	names := map[string]string{}
+	for _, s := range recorded {
+		function := s.source.Function
+		if name, known := names[function]; known && name != s.name {
+			names[function] = function
+		} else {
+			names[function] = s.name
+		}
+	}
+	steps = slices.Clone(steps)
+	for i := range steps {
+		s := &steps[i]
+		s.Function, s.Callee = cmp.Or(names[s.Function], s.Function), cmp.Or(names[s.Callee], s.Callee)
+	}
+	return steps
 }
 
 func (g graph) withoutCycle() (Shape, string) {
