@@ -3,11 +3,14 @@
 package platform
 
 import (
+	"context"
 	"crypto/tls"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"egress-guard/tests/rig"
@@ -69,6 +72,34 @@ func TestHonestTrafficPassesUnderTheStarter(t *testing.T) {
 			rig.Equal(t, "calls that were charged", charged()-before, c.charged)
 		})
 	}
+}
+
+func TestSlowWorkAndOpenConnectionsAreNoWaitingCalls(t *testing.T) {
+	t.Parallel()
+	const places, many = 5, 12
+	p := Start(t, Config{
+		Policy:    fmt.Sprintf("cgroup: %s\nrules: [{matches: '//gateway', ttl: 60, budget: {local: 99, global: 99, concurrent: %d}}]", Cgroup("*"), places),
+		Functions: errands("shop", "stock"),
+	})
+	unread := Errand{URL: urlOf(HTTPS, "stock"), Calls: many, Unpooled: true}
+
+	t.Log("One request opens many unread connections at once.")
+	wantAllServed(t, p, 1, "shop", noTrace, unread)
+
+	t.Log("Many requests wait for a third party, while another opens such connections in turn.")
+	var waiting atomic.Int64
+	answer, stop := context.WithCancel(t.Context())
+	slow := p.network.Remote().Serve(80, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		waiting.Add(1)
+		<-answer.Done()
+	}))
+	var users sync.WaitGroup
+	defer users.Wait()
+	defer stop()
+	users.Go(func() { wantAllServed(t, p, many, "shop", noTrace, Errand{URL: slow.URL, Calls: 1}) })
+	rig.Await(t, "requests that wait", waiting.Load, many)
+	unread.InTurn = true
+	wantAllServed(t, p, 1, "shop", noTrace, unread)
 }
 
 // serveForwardProxy returns the URL of a proxy whose tunnels all lead to the gateway.

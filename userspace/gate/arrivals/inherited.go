@@ -26,7 +26,7 @@ func (o *Observer) setInherited(s *selection, inherited bool) {
 	case !inherited && l.serving != nil:
 		l.serving = nil
 		for _, f := range l.flows {
-			f.served = nil
+			f.served, f.opened = nil, false // its responses may not be copied from now on
 		}
 	}
 }
