@@ -119,6 +119,17 @@ func startRedisCluster(t testing.TB, host *rig.Host) []*redis {
 	return masters
 }
 
+// startShardedRedis starts a server that, like some managed ones, does not show
+// itself as a Cluster and yet answers CROSSSLOT.
+func startShardedRedis(t testing.TB, host *rig.Host) *redis {
+	t.Helper()
+	r := startRedis(t, host, 6379, "cluster-enabled yes")
+	r.do("CLUSTER", "ADDSLOTSRANGE", "0", "16383")
+	rig.Eventually(t, "the slots are served", func() bool { return strings.Contains(r.text("CLUSTER", "INFO"), "cluster_state:ok") })
+	r.do("ACL", "SETUSER", "default", "-cluster")
+	return r
+}
+
 // patientTimeout is a deadline that a busy test machine cannot miss.
 const patientTimeout = 30 * time.Second
 

@@ -50,7 +50,8 @@ func (n *storeNodes) up() (count int) {
 	return count
 }
 
-// onEachTopology runs a test against a standalone server and a Cluster.
+// onEachTopology runs a test against a standalone server, a Cluster, and a server
+// that shards behind one address.
 func onEachTopology(t *testing.T, test func(t *testing.T, network *rig.Network, servers []*redis)) {
 	t.Parallel()
 	t.Run("standalone", func(t *testing.T) {
@@ -62,6 +63,11 @@ func onEachTopology(t *testing.T, test func(t *testing.T, network *rig.Network, 
 		t.Parallel()
 		network := rig.NewNetwork(t)
 		test(t, network, startRedisCluster(t, network.Remote()))
+	})
+	t.Run("sharded", func(t *testing.T) {
+		t.Parallel()
+		network := rig.NewNetwork(t)
+		test(t, network, []*redis{startShardedRedis(t, network.Remote())})
 	})
 }
 
@@ -215,27 +221,6 @@ func TestStoreFollowsASentinelFailover(t *testing.T) {
 	rig.Equal(t, "admitted by three nodes alone", lt.Admitted(nodes, 30, lt.Charge(lt.NewTrace, lt.Local(4))), 12)
 	rig.Eventually(t, "sharing resumes", func() bool { return nodes.up() == 3 && nodes.sharing() })
 	rig.Equal(t, "admitted after", lt.Admitted(nodes, 30, c), 3)
-}
-
-func TestStoreStaysAwayWhileOneMasterIsDead(t *testing.T) {
-	t.Parallel()
-	masters := startRedisCluster(t, rig.NewNetwork(t).Remote())
-	s := openStore(t, masters[0].host, store.Options{URL: masters[0].url()})
-	masters[1].Kill()
-	rig.Eventually(t, "the store is away", func() bool {
-		rig.Equal(t, "admitted", lt.Admitted(s, 5, lt.Charge(lt.NewTrace, lt.Local(2))), 2)
-		return !s.Status().Up
-	})
-	// The two live masters must not pass for the whole: wait for two attempts.
-	since, connections := s.Status().Since, masters[0].info("total_connections_received")
-	rig.Eventually(t, "attempts to reconnect", func() bool {
-		connections++ // this one
-		return masters[0].info("total_connections_received") >= connections+3
-	})
-	rig.Equal(t, "the last change of state", s.Status().Since, since)
-
-	masters[1].start()
-	rig.Eventually(t, "the store is back", func() bool { return s.Status().Up })
 }
 
 func TestStoreOutlivesTheMasterThatItsURLNames(t *testing.T) {

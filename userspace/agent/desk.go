@@ -99,7 +99,7 @@ func (a *agent) followOrders(ctx context.Context) {
 func (a *agent) keepOrders() error {
 	var shared []byte
 	var unshared, unsaved error
-	sharing := a.store != nil && a.store.Status().Up
+	sharing := a.store != nil
 	if sharing { // before the lock, so that a frozen store does not hold up a command
 		shared, unshared = a.store.ReadOrders()
 	}
@@ -107,6 +107,8 @@ func (a *agent) keepOrders() error {
 	defer a.desk.Unlock()
 	if sharing && unshared == nil {
 		unshared = a.shareOrders(shared)
+	} else if sharing && !a.store.Status().Up {
+		unshared = nil // the store has logged that it is away
 	}
 	_, uncut := a.enforceBlocks()
 	if !a.stopping.Load() { // the file may be a successor's by now

@@ -31,7 +31,6 @@ type binding struct {
 	// function is the caller's own, and is never reported, while no policy
 	// selects it.
 	function      *function
-	totalled      bool
 	limitsWaiting bool // some rule has a concurrent budget
 	source        *callgraph.Source
 	party         *party
@@ -59,9 +58,6 @@ func (c *Caller) Bind(s policy.Selection) {
 	} else {
 		next.Selection, next.function = s, c.guard.acquire(s.Function)
 		next.source = &callgraph.Source{Function: s.Function, Cgroup: c.cgroup}
-		next.totalled = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
-			return r.Budget.Total != policy.Unlimited
-		})
 		if slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool { return r.Per != policy.Per{} }) {
 			next.function.splits.Store(true)
 		}
@@ -154,7 +150,7 @@ func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, isOpen fu
 		return d
 	}
 
-	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget, Totalled: b.totalled}
+	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget}
 	value := g.valueOf(b, rule, url, fields)
 	value.apply(&d, &charge)
 	switch {

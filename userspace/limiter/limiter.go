@@ -101,9 +101,6 @@ type Charge struct {
 	Trace    trace.ID // zero: untraced
 	Counter  Counter
 	Limits   policy.Budget
-	// Totalled says that some rule of the function has a total budget. Without
-	// one, a shared store saves itself that count for traced requests.
-	Totalled bool
 	// Except is a budget that the charge neither meets nor counts against: none,
 	// Total, or for an untraced charge Global.
 	Except Budget

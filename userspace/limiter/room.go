@@ -30,6 +30,24 @@ func (t *Table) Room(c Charge) (room int64, untouched bool) {
 	return min(left(c.Limits.Local, local), left(c.Limits.Lifetime, lifetime)), local == 0 && lifetime == 0
 }
 
+// Admits reports whether the table alone would admit c now. It charges nothing.
+func (t *Table) Admits(c Charge) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	at, now := t.locate(&c)
+	books := ledger{charge: &c, shared: &Shared{}, now: now, account: t.account(&c)}
+	if at.slot != 0 {
+		books.trace = t.traces.entries.at(at.slot)
+	} else if !c.Trace.IsZero() && !at.overflows(&c) {
+		books.trace = new(entry)
+	}
+	if c.Counter.Observe {
+		books.enforced = t.spentByEnforced(&c, now)
+	}
+	spent, _ := books.judge()
+	return spent == 0
+}
+
 func left(limit, used int64) int64 {
 	if limit == policy.Unlimited {
 		limit = math.MaxInt64

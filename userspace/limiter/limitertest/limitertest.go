@@ -58,7 +58,7 @@ func Local(n int64) Option { return func(c *limiter.Charge) { c.Limits.Local = n
 func Global(n int64) Option { return func(c *limiter.Charge) { c.Limits.Global = n } }
 
 // Total sets that limit.
-func Total(n int64) Option { return func(c *limiter.Charge) { c.Limits.Total, c.Totalled = n, true } }
+func Total(n int64) Option { return func(c *limiter.Charge) { c.Limits.Total = n } }
 
 // Lifetime sets that limit.
 func Lifetime(n int64) Option { return func(c *limiter.Charge) { c.Limits.Lifetime = n } }
@@ -106,6 +106,11 @@ var Cases = map[string]func(*testing.T, limiter.Limiter){
 		admits(t, l, 2, 2, With(a, NewTrace))
 		admits(t, l, 1, 9, With(a, NewTrace))
 		refuses(t, l, limiter.Total, a)
+	},
+	"TotalCountsCallsOfRulesThatSetNone": func(t *testing.T, l limiter.Limiter) {
+		a := Charge()
+		admits(t, l, 7, 7, With(a, NewTrace))
+		admits(t, l, 3, 9, With(a, NewTrace, Total(10)))
 	},
 	"ABudgetThatIsLeftOutIsNeitherMetNorSpent": func(t *testing.T, l limiter.Limiter) {
 		a := Charge(Local(9), Global(1), Total(4))

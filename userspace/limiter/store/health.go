@@ -2,7 +2,11 @@ package store
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
 	"time"
 )
 
@@ -10,18 +14,20 @@ const (
 	// probeInterval is the mean time between probes, or attempts to reconnect.
 	probeInterval = time.Second
 	// maxFailures is how many charges and probes may fail, with no probe passing
-	// in between, before the server is away. Charges that succeed do not excuse
-	// them: one dead master of a Cluster fails only its share.
+	// in between, before a shard is away. Charges that succeed do not excuse them:
+	// a server that shards behind one address may fail only a share.
 	maxFailures = 3
+	// firstTag is where to probe while nothing has failed.
+	firstTag = "probe"
 )
 
-// Status says whether counts are being shared. It never holds the password.
+// Status says whether all counts are being shared. It never holds the password.
 type Status struct {
 	Address string `json:"address"`
 	Up      bool   `json:"up"`
 	// Mode is standalone, sentinel or cluster, once the server has been reached.
 	Mode string `json:"mode,omitempty"`
-	// Error is why the server is away.
+	// Error is why the server, or a master of a Cluster, is away.
 	Error string `json:"error,omitempty"`
 	// Since is when Up last changed.
 	Since time.Time `json:"since"`
@@ -48,56 +54,127 @@ func (s *Store) monitor(ctx context.Context, tried func()) {
 	}
 }
 
+// check probes the shards that are in use, and tries those that are away on a new
+// connection.
 func (s *Store) check() {
-	s.mu.Lock()
-	tag := s.suspect
-	s.mu.Unlock()
-
-	if server := s.server.Load(); server != nil {
-		if failed := server.probe(tag); failed != nil {
-			s.fail(server, failed)
-			return
-		}
-		s.members = server.members()
-		s.mu.Lock()
-		s.failures = 0
-		s.mu.Unlock()
+	current := s.server.Load()
+	if current == nil {
+		s.reconnect(nil, []string{firstTag})
 		return
 	}
-
-	server, err := connect(&s.config, s.members)
-	if err != nil {
-		s.markAway(err)
-	} else if failed := server.probe(tag); failed != nil {
-		server.close()
-		s.markAway(failed.err)
-	} else {
-		s.members = server.members()
-		s.markUp(server)
+	inUse, away := s.suspects(current)
+	for i, failed := range current.probeAll(inUse) {
+		if failed != nil {
+			s.fail(current, failed)
+			continue
+		}
+		s.members = current.members()
+		s.mu.Lock()
+		current.shardOf(inUse[i]).failures = 0
+		s.mu.Unlock()
+	}
+	if len(away) > 0 {
+		s.reconnect(current, away)
 	}
 }
 
-// fail counts a failure of server, and drops it after too many.
+// suspects returns the tags at which to probe a server.
+func (s *Store) suspects(server *server) (inUse, away []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, shard := range server.shards {
+		switch {
+		case shard.away.Load():
+			away = append(away, shard.last.tag)
+		case shard.failures > 0:
+			inUse = append(inUse, shard.last.tag)
+		case shard == server.shardOf(firstTag):
+			inUse = append(inUse, firstTag)
+		}
+	}
+	return inUse, away
+}
+
+// probeAll probes at each tag, all at once. It returns nil for each probe that passed.
+func (s *server) probeAll(tags []string) []*failure {
+	failures := make([]*failure, len(tags))
+	var probes sync.WaitGroup
+	for i, tag := range tags {
+		probes.Go(func() { failures[i] = s.probe(tag) })
+	}
+	probes.Wait()
+	return failures
+}
+
+// reconnect puts a new connection in the place of current, if it does better at
+// one of the tags or finds that the slots have moved.
+func (s *Store) reconnect(current *server, tags []string) {
+	next, err := connect(&s.config, s.members)
+	if err != nil {
+		s.markAway(err)
+		return
+	}
+	failures := next.probeAll(tags)
+	for _, failed := range failures {
+		if failed != nil {
+			shard := next.shardOf(failed.tag)
+			shard.last = *failed
+			shard.away.Store(true)
+		}
+	}
+	same := current != nil && !slices.Contains(failures, nil) && slices.EqualFunc(current.slots, next.slots, slotRange.equal)
+	if next.allAway() || same {
+		next.close()
+		s.markAway(next.whyAway())
+		return
+	}
+	s.members = next.members()
+	s.use(next)
+}
+
+// fail counts a failure of server, and gives the shard up after too many.
 func (s *Store) fail(server *server, failed *failure) {
 	s.metrics.errors.Inc()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.server.Load() != server {
+	shard := server.shardOf(failed.tag)
+	if s.server.Load() != server || shard.away.Load() {
 		return
 	}
-	s.suspect = failed.tag
-	if s.failures++; s.failures >= maxFailures {
-		s.server.Store(nil)
-		server.close()
-		s.setAway(failed.err)
+	shard.last = *failed
+	if shard.failures++; shard.failures < maxFailures {
+		return
 	}
+	shard.away.Store(true)
+	if server.allAway() {
+		server.close()
+	}
+	s.setAway(server.whyAway())
 }
 
-// markAway gives the reason why there is no server, if there is none.
+func (s *server) allAway() bool {
+	return !slices.ContainsFunc(s.shards, func(shard *shard) bool { return !shard.away.Load() })
+}
+
+// whyAway returns nil if no shard is away.
+func (s *server) whyAway() (err error) {
+	var masters []string
+	for _, shard := range s.shards {
+		if shard.away.Load() {
+			masters, err = append(masters, shard.master), shard.last.err
+		}
+	}
+	if err == nil || s.allAway() {
+		return err
+	}
+	return fmt.Errorf("only for the slots of %s: %w", strings.Join(masters, " and "), err)
+}
+
+// markAway gives the latest reason why the server is away, if it is.
 func (s *Store) markAway(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.server.Load() == nil && !s.closed {
+	if !s.status.Up && !s.closed {
 		s.setAway(err)
 	}
 }
@@ -111,15 +188,22 @@ func (s *Store) setAway(err error) {
 	s.status.Error = err.Error()
 }
 
-func (s *Store) markUp(server *server) {
+// use sends the charges to server from now on.
+func (s *Store) use(server *server) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
 		server.close()
 		return
 	}
-	s.status = Status{Address: s.status.Address, Up: true, Mode: string(server.client.Mode()), Since: time.Now()}
-	s.failures = 0
-	s.server.Store(server)
+	if old := s.server.Swap(server); old != nil {
+		time.AfterFunc(s.config.connectTimeout(), old.close) // charges may still be on their way
+	}
+	s.status.Mode = string(server.client.Mode())
+	if err := server.whyAway(); err != nil {
+		s.setAway(err)
+		return
+	}
+	s.status.Up, s.status.Error, s.status.Since = true, "", time.Now()
 	s.config.Logger.Info("shared store is up", "store", s.status.Address, "mode", s.status.Mode)
 }

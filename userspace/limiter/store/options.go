@@ -37,7 +37,8 @@ type Options struct {
 	CAFile string
 	// Prefix starts every key.
 	Prefix string
-	// Timeout is the longest that a charge waits for the server.
+	// Timeout is the longest that a charge waits for the server. Time in which
+	// this process could not run does not count.
 	Timeout time.Duration
 	Logger  *slog.Logger
 	// Dial replaces the net package's dialer.
@@ -77,7 +78,8 @@ func (o Options) parse() (config, error) {
 	}
 
 	client := &c.client
-	client.ClientName = "egress-guard"
+	// The client sends no CLIENT command, since managed servers often forbid those.
+	client.ClientSetInfo = valkey.DisableClientSetInfo
 	client.DisableCache = true
 	client.DisableRetry = true    // a charge that is sent twice counts twice
 	client.PipelineMultiplex = -1 // one connection to each server, however many cores

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"context"
 	_ "embed"
 	"errors"
 	"time"
@@ -62,13 +61,13 @@ func (s *Store) Forget(r limiter.Reset, id string) error {
 
 func (s *Store) order(script *valkey.Lua, key string, args ...string) (valkey.ValkeyResult, error) {
 	server := s.server.Load()
-	if server == nil {
+	if server == nil || server.shardOfKey(key).away.Load() {
 		return valkey.ValkeyResult{}, errAway
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), orderTimeout)
-	defer cancel()
-	result, err := server.exec(ctx, script, []string{key}, args)
-	if errors.Is(err, context.DeadlineExceeded) {
+	wait := newDeadline(orderTimeout)
+	defer wait.stop()
+	result, err := server.exec(wait, script, []string{key}, args)
+	if errors.Is(err, errNoAnswer) {
 		err = errAway
 	}
 	return result, err

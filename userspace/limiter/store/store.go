@@ -8,14 +8,13 @@
 //
 // The server must never take traffic down. A charge that fails, or misses its
 // deadline, is decided by the table alone. After a few of those the server is
-// away: nothing waits for it until a probe in the background passes again.
-// Meanwhile each node admits up to one budget; docs/shared-store.md has the
-// bounds and the stored format.
+// away: nothing waits for it until a probe in the background passes again. Each
+// master of a Cluster is judged by itself. Meanwhile each node admits up to one
+// budget; docs/shared-store.md has the bounds and the stored format.
 package store
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,14 +32,12 @@ type Store struct {
 	spent   spentBudgets
 	metrics metrics
 
-	server  atomic.Pointer[server] // nil while away
+	server  atomic.Pointer[server] // nil until one has been reached
 	members []string               // of a Cluster; only monitor uses it
 
-	mu       sync.Mutex
-	status   Status
-	failures int    // since a probe last passed
-	suspect  string // the hash tag of the last failure: where to probe
-	closed   bool
+	mu     sync.Mutex // also guards the health of the server's shards
+	status Status
+	closed bool
 
 	stop context.CancelFunc
 }
@@ -58,7 +55,6 @@ func Open(table *limiter.Table, options Options) (*Store, error) {
 		config:  config,
 		metrics: newMetrics(),
 		status:  Status{Address: config.address},
-		suspect: "probe",
 		stop:    stop,
 	}
 	tried := make(chan struct{})
@@ -66,7 +62,7 @@ func Open(table *limiter.Table, options Options) (*Store, error) {
 	select {
 	case <-tried:
 	case <-time.After(config.connectTimeout()):
-		s.markAway(errors.New("no answer"))
+		s.markAway(errNoAnswer)
 	}
 	return s, nil
 }
@@ -95,7 +91,7 @@ func (s *Store) Room(c limiter.Charge) (room int64, untouched bool) { return s.t
 // OnClose is [limiter.Table.OnClose].
 func (s *Store) OnClose(f func(limiter.ClosedWindow)) { s.table.OnClose(f) }
 
-// Charge implements limiter.Limiter. It blocks for at most Options.Timeout.
+// Charge implements limiter.Limiter. It waits for the server for at most Options.Timeout.
 func (s *Store) Charge(c limiter.Charge) limiter.Verdict {
 	presence := s.table.Probe(c)
 	if presence == limiter.NoRoom {
@@ -116,14 +112,17 @@ func (s *Store) ask(c *limiter.Charge, mustTell bool) limiter.Shared {
 	server := s.server.Load()
 	if server != nil && (known.Spent == 0 || mustTell && known.Spent != limiter.Lifetime) {
 		start := time.Now()
-		a, failed := server.charge(*c)
-		if failed == nil {
+		a, failed := server.charge(c, s.table)
+		if failed != nil {
+			s.fail(server, failed)
+		}
+		// An answer may be about only some of the budgets, and not the one that is spent.
+		if a != nil && (a.Spent != 0 || known.Spent == 0 || a.Used[known.Spent] != 0) {
 			s.metrics.latency.Observe(time.Since(start).Seconds())
 			s.metrics.byStore.Inc()
-			s.spent.remember(c, a)
+			s.spent.remember(c, *a)
 			return a.Shared
 		}
-		s.fail(server, failed)
 	}
 	if known.Spent != 0 {
 		s.metrics.byCache.Inc()
