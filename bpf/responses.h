@@ -73,6 +73,16 @@ static __always_inline bool let_through(struct slot *slot, __u32 end)
 	return false;
 }
 
+// Reports whether TCP will take no byte of a segment. Another CPU may move the window
+// meanwhile, so its size is read first: that can only make it seem to reach further.
+static __always_inline bool outside_window(struct tcp_sock *tp, const struct packet *p)
+{
+	__u32 window = *(volatile __u32 *)&tp->rcv_wnd;
+	__u32 received = *(volatile __u32 *)&tp->rcv_nxt;
+
+	return after(p->seq, received + window + tp->mss_cache) || after(received - MAX_WINDOW, p->seq);
+}
+
 static __always_inline int on_response(struct __sk_buff *skb, struct connection *c, const struct packet *p)
 {
 	struct slot *slot = c->slot;
@@ -83,8 +93,8 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 
 	if (p->flags & (TCP_SYN | TCP_RST))
 		return ALLOW;
-	if (after(p->seq, c->tp->rcv_nxt + c->tp->rcv_wnd + c->tp->mss_cache) || after(c->tp->rcv_nxt - MAX_WINDOW, p->seq))
-		return slot->mode == MODE_HOLD ? ALLOW : REFUSE; // TCP takes no byte of it
+	if (outside_window(c->tp, p))
+		return slot->mode == MODE_HOLD ? ALLOW : REFUSE;
 
 	// If later bytes have overtaken it, it is too late to keep the greeting from the function.
 	if (wishes & WISH_GREETING && p->seq == slot->wanted && starts_like_settings(skb, p))

@@ -121,6 +121,9 @@ static __always_inline bool report(struct __sk_buff *skb, const struct connectio
 	__u64 used = bpf_ringbuf_query(&records, BPF_RB_AVAIL_DATA);
 	struct tcp_sock *tp = c->tp;
 	struct record *record;
+	// Read before the record has its place. Another CPU may deliver a segment meanwhile,
+	// whose copy comes later in the ring; the agent would take that copy for missed.
+	__u32 received = *(volatile __u32 *)&tp->rcv_nxt, state = *(volatile __u32 *)&c->sk->state;
 
 	if (used > RING_CROWDED && c->slot && !has_share(c->slot->function, length))
 		return false;
@@ -143,7 +146,7 @@ static __always_inline bool report(struct __sk_buff *skb, const struct connectio
 	read_dialled(skb, c->sk, &record->dialled);
 	record->tcp = (struct tcp_state){
 		.snd_una = tp->snd_una,
-		.rcv_nxt = tp->rcv_nxt,
+		.rcv_nxt = received,
 		.snd_wnd = tp->snd_wnd,
 		.rcv_wnd = tp->rcv_wnd,
 		.ts_recent = tp->rx_opt.ts_recent,
@@ -152,7 +155,7 @@ static __always_inline bool report(struct __sk_buff *skb, const struct connectio
 		.snd_wscale = BPF_CORE_READ_BITFIELD(tp, rx_opt.snd_wscale),
 		.rcv_wscale = BPF_CORE_READ_BITFIELD(tp, rx_opt.rcv_wscale),
 		.sack = BPF_CORE_READ_BITFIELD(tp, rx_opt.sack_ok),
-		.state = c->sk->state,
+		.state = state,
 	};
 	submit(record, urgent || used > RING_WAKE);
 	return true;

@@ -322,3 +322,17 @@ func TestRefusalAfterTheServersFINResets(t *testing.T) {
 		t.Errorf("%d bytes are released", s.released)
 	}
 }
+
+func TestAWholeWindowMayOvertakeALostSegment(t *testing.T) {
+	const chunk, overtaking = "1\r\nx\r\n", 20 * maxEarly
+	s := begin(t, Start)
+	s.send(get)
+	s.hear("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+	for i := range uint32(overtaking) {
+		s.Heard(s, parse(frame(s.heard+(1+i)*uint32(len(chunk)), s.sent, 0, []byte(chunk), false), 0), s.now())
+	}
+	s.hear(chunk)
+	s.heard += overtaking * uint32(len(chunk))
+	s.hear("0\r\n\r\n")
+	s.expectRefusal(false, 0)
+}

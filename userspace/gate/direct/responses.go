@@ -11,7 +11,7 @@ import (
 const (
 	// maxOpen is how many unanswered requests fit in responses.heads.
 	maxOpen = 32
-	// maxEarly bounds the copies that wait for one that was lost on its way.
+	// maxEarly bounds the runs of copies that wait for one that was lost on its way.
 	maxEarly = 256
 )
 
@@ -46,6 +46,8 @@ type piece struct {
 	seq  uint32
 	data []byte
 }
+
+func (p piece) end() uint32 { return p.seq + uint32(len(p.data)) }
 
 // news is what following the stream has brought to light.
 type news uint8
@@ -199,7 +201,7 @@ func (r *responses) lose() { *r = responses{trust: blind, pipelines: r.pipelines
 func (r *responses) size() int {
 	size := len(r.latest.data)
 	for _, p := range r.early {
-		size += len(p.data)
+		size += cap(p.data)
 	}
 	return size
 }
@@ -213,7 +215,11 @@ func (r *responses) detach() {
 		return
 	}
 	at, again := slices.BinarySearchFunc(r.early, r.latest.seq, func(p piece, seq uint32) int { return int(int32(p.seq - seq)) })
-	if len(r.early) < maxEarly && (!again || len(r.latest.data) > len(r.early[at].data)) {
+	switch {
+	case again && len(r.latest.data) <= len(r.early[at].data):
+	case at > 0 && r.early[at-1].end() == r.latest.seq:
+		r.early[at-1].data = append(r.early[at-1].data, r.latest.data...)
+	case len(r.early) < maxEarly:
 		r.early = slices.Insert(r.early, at, piece{r.latest.seq, bytes.Clone(r.latest.data)})
 	}
 	r.latest = piece{}
