@@ -20,6 +20,8 @@ FUZZCASES ?= 2000
 SOAKTIME ?= 15m
 BENCHFLAGS ?=
 VMFLAGS ?=
+ARCH ?= amd64
+VM_BIN = bin$(if $(filter-out amd64,$(ARCH)),/$(ARCH))
 
 export CGO_ENABLED := 0
 export EGRESS_GUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/egress-guard
@@ -95,9 +97,10 @@ test-race: ## Run the unit, upgrade, reload and exit tests under the race detect
 	EGRESS_GUARD_TEST_BINARY='$(CURDIR)/$(RACE_BINARY)' $(GO_TEST_AS_ROOT) ./tests/e2e -run '^($(RACE_E2E_TESTS))$$'
 
 .PHONY: test-vm
-test-vm: build $(RELEASED_BINARY) ## Run test-e2e on Linux 6.1 and 6.12, under QEMU
-	go test -c -ldflags '-s -w' -o bin/e2e.test ./tests/e2e
-	tests/vm/suite.sh $(VMFLAGS)
+test-vm: ## Run test-e2e on Linux 6.1 and 6.12, under QEMU; ARCH=arm64 chooses that machine
+	GOARCH=$(ARCH) $(MAKE) build $(VM_BIN)/egress-guard-$(RELEASED) BINARY=$(VM_BIN)/egress-guard RELEASED_BINARY=$(VM_BIN)/egress-guard-$(RELEASED)
+	GOARCH=$(ARCH) go test -c -ldflags '-s -w' -o $(VM_BIN)/e2e.test ./tests/e2e
+	ARCH=$(ARCH) tests/vm/suite.sh $(VMFLAGS)
 
 .PHONY: test-systemd
 test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU

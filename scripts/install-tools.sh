@@ -48,6 +48,10 @@ install_group() {
 	vm)
 		debian qemu-system-x86 busybox-static kmod cpio xz-utils
 		;;
+	vm-arm64)
+		install_group vm
+		debian qemu-system-arm
+		;;
 	bench)
 		debian haproxy nginx-light wrk nghttp2-client redis-server
 		;;
@@ -67,7 +71,7 @@ install_group() {
 		done
 		;;
 	*)
-		fail "no group '$1': choose from base, bpf, lint, race, outside, platform, vm, bench, helm and k8s"
+		fail "no group '$1': choose from base, bpf, lint, race, outside, platform, vm, vm-arm64, bench, helm and k8s"
 		;;
 	esac
 }

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Fetches the current Debian 12 kernel of a series (6.1 or 6.12) into the cache,
-# once, and prints its directory. That holds:
+# once, for amd64 or for the architecture named second. It prints the directory,
+# which holds:
 #
 #   vmlinuz      the kernel
 #   modules/     all of its modules, as /lib/modules would
@@ -9,9 +10,10 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
+arch=${2:-amd64}
 case ${1-} in
-6.1) meta_package=linux-image-amd64 ;;
-6.12) meta_package=linux-image-6.12-amd64 ;;
+6.1) meta_package=linux-image-$arch ;;
+6.12) meta_package=linux-image-6.12-$arch ;;
 *)
 	echo "no kernel '${1-}': choose 6.1 or 6.12" >&2
 	exit 2
@@ -20,35 +22,40 @@ esac
 
 kernels=${EGRESS_GUARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/egress-guard}/kernels
 dir=$kernels/$1
+[[ $arch == amd64 ]] || dir+=-$arch
 
+# download uses package lists of its own. The system's lack other architectures,
+# and when stale they name kernels that Debian has withdrawn.
 download() {
-	local package
-	package=$(apt-cache depends "$meta_package" 2>/dev/null | awk '$1 == "Depends:" { print $2; exit }')
-	[[ $package == linux-image-$1.* ]] && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$package"
+	local package apt=(
+		-o "Dir::State::Lists=$PWD/lists" -o Dir::State::Status=/dev/null -o "Dir::Cache=$PWD/lists"
+		-o "APT::Architecture=$arch" -o "APT::Architectures=$arch" -o "APT::Sandbox::User=$(id -un)"
+	)
+	mkdir -p lists/partial
+	apt-get "${apt[@]}" -qq update || true # only Debian's own sources matter
+	package=$(apt-cache "${apt[@]}" depends "$meta_package" | awk '$1 == "Depends:" && !found++ { print $2 }')
+	[[ $package == linux-image-$1.* ]] && apt-get "${apt[@]}" -qq download "$package" busybox-static
 }
 
 fetch() {
-	echo "fetching Debian's $1 kernel" >&2
+	echo "fetching Debian's $1 kernel for $arch" >&2
 	rm -rf "$dir.partial"
 	mkdir "$dir.partial"
 	cd "$dir.partial"
 
-	# Debian withdraws superseded kernels, so a stale package list can name one that is gone.
-	if ! download "$1"; then
-		"$as_root" apt-get -qq update
-		download "$1" || {
-			echo "cannot download $meta_package: this needs Debian 12 on amd64, with bookworm-security" >&2
-			exit 1
-		}
-	fi
-	dpkg -x ./*.deb package
+	download "$1" || {
+		echo "cannot download $meta_package: this needs Debian 12, with bookworm-security" >&2
+		exit 1
+	}
+	dpkg -x linux-image-*.deb package
 	[[ -d package/lib ]] || ln -s usr/lib package/lib
 	local release
 	release=$(ls package/lib/modules)
 	depmod -b package "$release"
 
 	mkdir -p boot/{bin,modules}
-	cp /bin/busybox boot/bin/
+	dpkg -x busybox-static_*.deb busybox
+	cp busybox/bin/busybox boot/bin/
 	modprobe -d package -S "$release" --show-depends -a virtio_pci virtio_console 9pnet_virtio 9p overlay |
 		awk '$1 == "insmod" && !seen[$2]++ { print $2 }' >boot.list
 	# Numbered, so that a glob lists them in the order in which they load.
@@ -61,11 +68,10 @@ fetch() {
 
 	mv "package/boot/vmlinuz-$release" vmlinuz
 	mv package/lib/modules modules
-	rm -rf ./*.deb package boot boot.list
+	rm -rf ./*.deb lists package busybox boot boot.list
 	mv "$dir.partial" "$dir"
 }
 
-as_root=$(realpath "$(dirname "$0")/../../scripts/as-root.sh")
 mkdir -p "$kernels"
 exec 9>"$dir.lock"
 flock 9

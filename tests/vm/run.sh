@@ -13,6 +13,7 @@ no network device. Kernel modules load on demand. COMMAND gets PATH and every
 EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
 
   --kernel SERIES   6.1 or 6.12 (default 6.12)
+  --arch NAME       amd64 (default), or arm64, where only static programs run
   --memory SIZE     default 2G
   --cpus N          default 1
   --timeout TIME    give up after this long, with status 124 (default 30m)
@@ -26,10 +27,11 @@ EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
 END
 }
 
-kernel=6.12 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=() modules=()
+kernel=6.12 arch=amd64 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=() modules=()
 while [[ ${1-} == -* ]]; do
 	case $1 in
 	--kernel) kernel=$2 ;;
+	--arch) arch=$2 ;;
 	--memory) memory=$2 ;;
 	--cpus) cpus=$2 ;;
 	--timeout) timeout=$2 ;;
@@ -47,15 +49,23 @@ done
 (($#)) || { usage >&2 && exit 2; }
 
 here=$(realpath "$(dirname "$0")")
-"$here/../../scripts/install-tools.sh" vm >&2
-kernel_dir=$("$here/fetch-kernel.sh" "$kernel")
+case $arch in
+amd64) tools=vm emulator=qemu-system-x86_64 console=ttyS0 ;;
+arm64) tools=vm-arm64 emulator=qemu-system-aarch64 console=ttyAMA0 ;;
+*) usage >&2 && exit 2 ;;
+esac
+"$here/../../scripts/install-tools.sh" "$tools" >&2
+kernel_dir=$("$here/fetch-kernel.sh" "$kernel" "$arch")
 
 job=$(mktemp -d)
 qemu_pid=
 trap '[[ -z $qemu_pid ]] || kill "$qemu_pid"; rm -rf "$job"' EXIT
 
-# /dev/kvm can exist on a machine whose processor cannot back it.
-if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+if [[ $arch == arm64 ]]; then
+	qemu=(-accel tcg -machine virt -cpu neoverse-n1) # as in the clouds' arm64 nodes
+	variables=(EGRESS_GUARD_TEST_SLOW=1 "${variables[@]}")
+elif [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+	# /dev/kvm can exist on a machine whose processor cannot back it.
 	qemu=(-accel kvm -cpu host)
 else
 	# An old processor: emulated AVX and string instructions are slower than the
@@ -102,12 +112,12 @@ export_dir job "$job"
 } >"$job/initramfs"
 
 # Hardening and self-tests cost dearly under emulation, and guard nothing here.
-cmdline='console=ttyS0 quiet panic=-1 oops=panic mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests'
+cmdline="console=$console quiet panic=-1 oops=panic mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests"
 cmdline+=' audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog'
 
 # Output goes through a file, because QEMU drops what a full pipe will not take.
 touch "$job/output"
-timeout --foreground "$timeout" qemu-system-x86_64 "${qemu[@]}" -m "$memory" -smp "$cpus" \
+timeout --foreground "$timeout" "$emulator" "${qemu[@]}" -m "$memory" -smp "$cpus" \
 	-nodefaults -display none -nic none -no-reboot \
 	-kernel "$kernel_dir/vmlinuz" -initrd "$job/initramfs" -append "$cmdline" \
 	-serial "file:$job/console" \
