@@ -10,7 +10,6 @@ import (
 	"unsafe"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
@@ -70,7 +69,7 @@ func (a *Arrivals) Attach(cgroupDir string) (io.Closer, error) {
 	for hook, program := range map[ebpf.AttachType]*ebpf.Program{
 		ebpf.AttachCGroupInetIngress: a.objects.OnArrival, ebpf.AttachCGroupInetEgress: a.objects.OnDeparture,
 	} {
-		attached, err := link.AttachCgroup(link.CgroupOptions{Path: cgroupDir, Attach: hook, Program: program})
+		attached, err := attachCgroup(cgroupDir, hook, program)
 		if err != nil {
 			closeAll(both...)
 			return nil, fmt.Errorf("attach the programs for arrivals to %s: %w", cgroupDir, err)

@@ -12,11 +12,13 @@ import (
 
 // Before Linux 6.6 the TC programs are filters of a clsact qdisc.
 const (
-	filterName   = "egress-guard"
-	filterHandle = 0xe7
+	filterName = "egress-guard"
 	// A priority holds filters of one kind only, so the first may be taken.
 	lastFilterPriority = 16
 )
+
+// filterHandles has two, because a filter moves by being added before it is removed.
+var filterHandles = []uint32{0xe7, 0xe8}
 
 func (at hook) parent() uint32 {
 	if at.ingress {
@@ -37,21 +39,30 @@ func (h *Hooks) attachClsact(device netlink.Link, at hook, program *ebpf.Program
 		return errors.New("it has an ingress qdisc, which has no egress hook; use clsact in its place, or Linux 6.6")
 	}
 
-	filter := &netlink.BpfFilter{
-		FilterAttrs:  netlink.FilterAttrs{LinkIndex: at.ifindex, Parent: at.parent(), Handle: filterHandle, Protocol: unix.ETH_P_ALL},
+	old, err := findFilter(device, at.parent(), filterHandles...)
+	if err != nil {
+		return err
+	}
+	if old == nil {
+		return addFilter(newFilter(at, filterHandles[0], program), lastFilterPriority)
+	}
+	filter := newFilter(at, old.Attrs().Handle, program)
+	filter.Priority = old.Attrs().Priority
+	return netlink.FilterReplace(filter)
+}
+
+func newFilter(at hook, handle uint32, program *ebpf.Program) *netlink.BpfFilter {
+	return &netlink.BpfFilter{
+		FilterAttrs:  netlink.FilterAttrs{LinkIndex: at.ifindex, Parent: at.parent(), Handle: handle, Protocol: unix.ETH_P_ALL},
 		Fd:           program.FD(),
 		Name:         filterName,
 		DirectAction: true,
 	}
-	old, err := findFilter(device, at.parent(), filterHandle)
-	if err != nil {
-		return err
-	}
-	if old != nil {
-		filter.Priority = old.Attrs().Priority
-		return netlink.FilterReplace(filter)
-	}
-	for filter.Priority = 1; filter.Priority <= lastFilterPriority; filter.Priority++ {
+}
+
+// addFilter gives a filter the earliest priority that takes it, up to last.
+func addFilter(filter *netlink.BpfFilter, last uint16) (err error) {
+	for filter.Priority = 1; filter.Priority <= last; filter.Priority++ {
 		if err = netlink.FilterAdd(filter); ignore(err, unix.EINVAL, unix.EEXIST) != nil || err == nil {
 			break
 		}
@@ -68,20 +79,27 @@ func hasClsact(device netlink.Link) bool {
 	return slices.ContainsFunc(qdiscs, func(q netlink.Qdisc) bool { return q.Type() == "clsact" })
 }
 
-func findFilter(device netlink.Link, parent, handle uint32) (netlink.Filter, error) {
+func isOurFilter(filter netlink.Filter, handles ...uint32) bool {
+	f, ok := filter.(*netlink.BpfFilter)
+	return ok && f.Name == filterName && slices.Contains(handles, f.Handle)
+}
+
+func findFilter(device netlink.Link, parent uint32, handles ...uint32) (netlink.Filter, error) {
 	filters, err := netlink.FilterList(device, parent)
 	for _, filter := range filters {
-		if f, ok := filter.(*netlink.BpfFilter); ok && f.Name == filterName && f.Handle == handle {
-			return f, nil
+		if isOurFilter(filter, handles...) {
+			return filter, nil
 		}
 	}
 	return nil, err
 }
 
-func removeFilter(device netlink.Link, parent, handle uint32) error {
-	filter, err := findFilter(device, parent, handle)
-	if filter != nil {
-		err = netlink.FilterDel(filter)
+func removeFilter(device netlink.Link, parent uint32, handles ...uint32) error {
+	filters, err := netlink.FilterList(device, parent)
+	for _, filter := range filters {
+		if isOurFilter(filter, handles...) {
+			err = errors.Join(err, netlink.FilterDel(filter))
+		}
 	}
 	return ignore(err, unix.ENODEV)
 }
@@ -93,8 +111,8 @@ func removeFilters(qdiscs []int) error {
 	errs := []error{err}
 	for _, device := range devices {
 		err := errors.Join(
-			removeFilter(device, netlink.HANDLE_MIN_EGRESS, filterHandle),
-			removeFilter(device, netlink.HANDLE_MIN_INGRESS, filterHandle),
+			removeFilter(device, netlink.HANDLE_MIN_EGRESS, filterHandles...),
+			removeFilter(device, netlink.HANDLE_MIN_INGRESS, filterHandles...),
 		)
 		if index := device.Attrs().Index; err == nil && slices.Contains(qdiscs, index) && hasClsact(device) {
 			ingress, err1 := netlink.FilterList(device, netlink.HANDLE_MIN_INGRESS)

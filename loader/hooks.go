@@ -31,6 +31,9 @@ type Hooks struct {
 	mu       sync.Mutex
 	closed   bool
 	attached map[hook]link.Link // nil: a clsact filter
+	// overtaken has the programs that were ahead of ours. The first few have been announced.
+	overtaken []string
+	announced int
 }
 
 type readiness struct {
@@ -92,7 +95,7 @@ func (h *Hooks) repairUnless(need needs, met func() bool) error {
 func (h *Hooks) repair(need needs) error {
 	ipv6, err := prepareLoopback(h.record)
 	if err == nil {
-		err = installNotrack(h.datapath.mark, need.first)
+		err = h.datapath.installNotrack(need.first)
 	}
 	if err != nil && need.first {
 		return err
@@ -129,9 +132,11 @@ func (h *Hooks) publish(last, now *readiness) error {
 
 // Damaged reports whether a Repair is due that nothing has announced.
 func (h *Hooks) Damaged() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	damaged := h.Err() != nil
 	_ = h.ns.Do(func() error { // if it cannot be entered, it cannot be repaired
-		damaged = damaged || loopbackDamaged()
+		damaged = damaged || loopbackDamaged() || !h.closed && h.displaced()
 		return nil
 	})
 	return damaged

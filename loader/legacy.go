@@ -32,7 +32,9 @@ func (d *Datapath) ForgetLegacy() error {
 }
 
 // RemoveLegacy removes what an earlier release has left in the namespace.
-func (h *Hooks) RemoveLegacy() error { return inside(h.ns, removeLegacy) }
+func (h *Hooks) RemoveLegacy() error {
+	return inside(h.ns, func() error { return errors.Join(removeLegacy(), h.datapath.installNotrack(false)) })
+}
 
 func removeLegacy() error {
 	var errs []error

@@ -45,6 +45,9 @@ type Datapath struct {
 	globals *gateGlobals
 	mapped  [][]byte
 
+	twinning sync.Mutex
+	twins    *tcPrograms
+
 	relaying sync.Mutex // orders the changes to the relays
 
 	mu      sync.Mutex
@@ -69,7 +72,7 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 	}
 	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}}
 	if err := spec.LoadAndAssign(&d.objects, options); err != nil {
-		return nil, fmt.Errorf("load the eBPF programs (they need Linux 6.1 or later, with BTF; try 'egress-guard doctor'): %w", err)
+		return nil, fmt.Errorf("load the eBPF programs (they need %s; try 'egress-guard doctor'): %w", KernelNeeded, err)
 	}
 	if err := errors.Join(d.mapMemory(), d.exemptSelf(), d.lightBeacon(), d.objects.Adopting.Set(!state.hasLegacy())); err != nil {
 		d.Close()
@@ -97,6 +100,7 @@ func (d *Datapath) Close() {
 	for _, l := range d.links {
 		closeAll(l)
 	}
+	d.closeTwins()
 	closeAll(&d.objects)
 	for _, memory := range d.mapped {
 		_ = unix.Munmap(memory)

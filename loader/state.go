@@ -209,7 +209,7 @@ func attachPinned(pin string, cgroup uint64, options link.CgroupOptions) (link.L
 		return nil, err
 	}
 
-	l, err := link.AttachCgroup(options)
+	l, err := attachCgroup(options.Path, options.Attach, options.Program)
 	if err != nil {
 		return nil, err
 	}

@@ -18,6 +18,17 @@ type hook struct {
 	ingress bool
 }
 
+func (at hook) tcx() ebpf.AttachType {
+	if at.ingress {
+		return ebpf.AttachTCXIngress
+	}
+	return ebpf.AttachTCXEgress
+}
+
+func attachTCX(program *ebpf.Program, at hook) (link.Link, error) {
+	return link.AttachTCX(link.TCXOptions{Interface: at.ifindex, Program: program, Attach: at.tcx(), Anchor: link.Head()})
+}
+
 // attachInterfaces attaches to each interface that lacks a program, and describes
 // those that hold requests. It returns nil if it cannot list them.
 func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, error) {
@@ -38,7 +49,8 @@ func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, err
 				return nil, false
 			}
 		}
-		h.attached[at] = l
+		l, err = h.keepFirst(l, device, at)
+		h.attached[at], errs = l, append(errs, err)
 		return l, true
 	}
 
@@ -86,7 +98,7 @@ func listInterfaces() ([]netlink.Link, error) {
 // intact reports whether a link, or with none our filter, is still on the device.
 func intact(l link.Link, device netlink.Link, at hook) bool {
 	if l == nil {
-		filter, _ := findFilter(device, at.parent(), filterHandle)
+		filter, _ := findFilter(device, at.parent(), filterHandles...)
 		return filter != nil
 	}
 	info, err := l.Info()
@@ -102,20 +114,6 @@ func foreignHeader(device netlink.Link) bool {
 	return device.Attrs().EncapType == "infiniband"
 }
 
-func (h *Hooks) program(device netlink.Link, at hook) *ebpf.Program {
-	programs := &h.datapath.objects
-	ethernet := device.Attrs().EncapType == "ether" || at.ifindex == LoopbackIndex
-	switch {
-	case at.ingress && ethernet:
-		return programs.OnReceiveEthernet
-	case at.ingress:
-		return programs.OnReceiveIp
-	case ethernet:
-		return programs.OnTransmitEthernet
-	}
-	return programs.OnTransmitIp
-}
-
 func (h *Hooks) pin(at hook) string {
 	direction := "egress"
 	if at.ingress {
@@ -129,7 +127,7 @@ func (h *Hooks) attach(device netlink.Link, at hook) (link.Link, error) {
 	if foreignHeader(device) {
 		return nil, errors.New("InfiniBand and multipoint GRE cannot be guarded; put their networks under skip.cidrs")
 	}
-	program, pin := h.program(device, at), h.pin(at)
+	program, pin := h.datapath.tcPrograms().choose(device, at), h.pin(at)
 	if old, err := link.LoadPinnedLink(pin, nil); err == nil {
 		if intact(old, device, at) && old.Update(program) == nil {
 			return old, nil
@@ -138,11 +136,7 @@ func (h *Hooks) attach(device netlink.Link, at hook) (link.Link, error) {
 		closeAll(old)
 	}
 
-	options := link.TCXOptions{Interface: at.ifindex, Program: program, Attach: ebpf.AttachTCXEgress, Anchor: link.Head()}
-	if at.ingress {
-		options.Attach = ebpf.AttachTCXIngress
-	}
-	l, err := link.AttachTCX(options)
+	l, err := attachTCX(program, at)
 	if errors.Is(err, ebpf.ErrNotSupported) {
 		return nil, h.attachClsact(device, at, program)
 	} else if err != nil {

@@ -57,7 +57,7 @@ func (w *watcher) close() {
 
 func harmsInterfaces(m netlink.Message) bool {
 	switch m.Header.Type {
-	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_DELQDISC, unix.RTM_DELTFILTER:
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_DELQDISC, unix.RTM_NEWTFILTER, unix.RTM_DELTFILTER:
 		return true
 	}
 	return false

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -17,9 +18,9 @@ func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check that this host can run the agent",
-		Long: `Check the kernel, privileges, cgroup v2, bpffs and nftables, and look for others who
-use the agent's mark. Give it the flags that you give to run. It changes nothing,
-and exits 1 only if run could not work.`,
+		Long: `Check the kernel, privileges, cgroup v2, bpffs and nftables, and name the other
+programs that the agent meets on the node and in its functions' namespaces. Give it
+the flags that you give to run. It changes nothing, and exits 1 only if run could not work.`,
 		Example: "  sudo egress-guard doctor",
 		Args:    cobra.NoArgs,
 	}
@@ -30,7 +31,7 @@ and exits 1 only if run could not work.`,
 	flags.Uint32Var(&options.Mark, "mark", loader.DefaultMark, "as for run")
 	flags.Lookup("mark").DefValue = fmt.Sprintf("%#x", loader.DefaultMark)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		options.StateDir = *stateDir
+		options.StateDir, options.InPod = *stateDir, os.Getenv("KUBERNETES_SERVICE_HOST") != ""
 		findings := doctor.Examine(options)
 		if *asJSON {
 			err = view.JSON(cmd.OutOrStdout(), findings)

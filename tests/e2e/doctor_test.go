@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -55,4 +57,32 @@ func TestDoctorNamesTheMend(t *testing.T) {
 	rig.Check(t, node.Do(func() error { return netlink.RuleAdd(rule) }))
 	wantShown(t, node.CLI("doctor"), "warn mark 0x1000 is also used by ip rule 100 mend: run with a free bit")
 	wantShown(t, node.CLI("doctor", "--mark", "0x10000"), "ok mark")
+}
+
+func TestDoctorInAPodLooksAtTheNodeAndAtASelectedPod(t *testing.T) {
+	t.Parallel()
+	node := newKubeNode(t)
+	api := node.Remote().Serve(80, nil)
+	balance(t, node.Cgroup, netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort(api.Addr))
+	addForeignFilter(t, node.Host, 0)
+	node.Start(node.flags...)
+	app := node.Container(fmt.Sprintf(containerd, node.pod("shop", "web", "burstable"), 1))
+	linkerd.install(t, app.Sibling("/kubepods.slice/proxy"))
+	wantMeshed(t, linkerd, app, api.URL)
+	own := node.Container(fmt.Sprintf(containerd, node.pod("kube-system", "egress-guard", "burstable"), 1))
+	for priority, host := range map[int]*rig.Host{100: node.Host, 200: app.Host, 300: own.Host} {
+		rule := netlink.NewRule()
+		rule.Priority, rule.Table, rule.Mark, rule.Mask = priority, 100, 0x1e00, new(uint32(0xff00))
+		rig.Check(t, host.Netlink.RuleAdd(rule))
+	}
+
+	doctor := node.Command("doctor")
+	doctor.Env = append(doctor.Env, "KUBERNETES_SERVICE_HOST=127.0.0.1")
+	report := own.Spawn(doctor).Success()
+
+	wantShown(t, report, fmt.Sprintf("looked at the node's (%d), that of function shop/web (%d)", node.Inode(), app.Host.Inode()))
+	wantShown(t, report, "0x1000 is also used by ip rule 100, ip rule 200 in function shop/web mend:")
+	wantShown(t, report, "ok cgroup hooks balance (id ")
+	wantShown(t, report, ") on eth0; the agent keeps its own first")
+	wantShown(t, report, "ok service mesh Linkerd in function shop/web;")
 }

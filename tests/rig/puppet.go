@@ -39,6 +39,7 @@ type order struct {
 	Addr, Source netip.AddrPort
 	Listen, UDP  bool
 	Protocol     int
+	User         int
 	Device       string
 	Sockopts     [][3]int
 }
@@ -61,6 +62,9 @@ func FastOpen() DialOption {
 
 // MPTCP makes a Multipath TCP socket.
 func MPTCP() DialOption { return func(o *order) { o.Protocol = unix.IPPROTO_MPTCP } }
+
+// User makes the socket belong to a user, as a firewall sees it.
+func User(uid int) DialOption { return func(o *order) { o.User = uid } }
 
 // Device binds the socket to an interface.
 func Device(name string) DialOption { return func(o *order) { o.Device = name } }
@@ -170,6 +174,11 @@ func (o order) socket() (int, error) {
 	if o.UDP {
 		kind = unix.SOCK_DGRAM
 	}
+	// This changes only the thread, which does not change during init.
+	if err := unix.Setfsuid(o.User); err != nil {
+		return -1, err
+	}
+	defer unix.Setfsuid(0) //nolint:errcheck // the next order sets it anew
 	return unix.Socket(family, kind|unix.SOCK_NONBLOCK, o.Protocol)
 }
 

@@ -22,6 +22,8 @@ import (
 type Options struct {
 	StateDir, CgroupRoot, BPFFS string
 	Mark                        uint32
+	// InPod says that the caller's network namespace is not the node's.
+	InPod bool
 }
 
 // Result is how a check came out.
@@ -53,9 +55,26 @@ func failed(err error) Finding {
 	return Finding{Result: Fail, Detail: detail, Mend: mend}
 }
 
-// Examine runs every check, in the calling process's network namespace.
+// Examine runs every check.
 func Examine(options Options) []Finding {
 	privileges := agent.CheckPrivileges()
+	var places []place
+	var placesErr error
+	if privileges == nil {
+		places, placesErr = findPlaces(options)
+	}
+	defer func() {
+		for _, p := range places {
+			_ = p.ns.Close()
+		}
+	}()
+	inPlaces := func(check func([]place) Finding) func(Options) Finding {
+		if placesErr != nil {
+			return func(Options) Finding { return Finding{Result: Skipped, Detail: "needs the node's namespace"} }
+		}
+		return func(Options) Finding { return check(places) }
+	}
+
 	var findings []Finding
 	for _, check := range []struct {
 		name       string
@@ -71,12 +90,16 @@ func Examine(options Options) []Finding {
 		{"kernel", false, checkRelease},
 		{"eBPF", true, checkBPF},
 		{"cgroup v2", false, checkCgroups},
+		{"cgroup hooks", true, checkCgroupHooks},
 		{"state directory", true, checkStateDir},
 		{"bpffs", true, checkBPFFS},
 		{"nftables", true, checkNftables},
 		{"packet sockets", true, checkInjection},
 		{"socket diagnostics", true, checkDiagnostics},
-		{"mark", true, checkMark},
+		{"namespaces", true, func(Options) Finding { return describePlaces(places, placesErr) }},
+		{"interfaces", true, inPlaces(checkInterfaces)},
+		{"service mesh", true, inPlaces(checkMeshes)},
+		{"mark", true, inPlaces(func(places []place) Finding { return checkMark(options.Mark, places) })},
 	} {
 		finding := Finding{Result: Skipped, Detail: "needs privileges"}
 		if privileges == nil || !check.privileged {

@@ -16,22 +16,13 @@ import (
 	"egress-guard/userspace/linux/sockets"
 )
 
+// checkRelease only reports. Distributions backport, so the other checks try each feature.
 func checkRelease(Options) Finding {
 	var name unix.Utsname
 	if err := unix.Uname(&name); err != nil {
 		return failed(err)
 	}
-	return judgeRelease(unix.ByteSliceToString(name.Release[:]))
-}
-
-// judgeRelease only warns of an old kernel, since distributions backport:
-// whether the programs load is what decides.
-func judgeRelease(release string) Finding {
-	var major, minor int
-	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err != nil || major < 6 || major == 6 && minor < 1 {
-		return Finding{Result: Warn, Detail: "Linux " + release + " is older than any that is supported", Mend: "use Linux 6.1 or later"}
-	}
-	return ok("Linux %s", release)
+	return ok("Linux %s", unix.ByteSliceToString(name.Release[:]))
 }
 
 func checkBPF(Options) Finding {
@@ -47,7 +38,7 @@ func checkBPF(Options) Finding {
 		}
 	}
 	if err := loader.Probe(); err != nil {
-		return failed(fmt.Errorf("the programs do not load: %w; use Linux 6.1 or later, built with CONFIG_DEBUG_INFO_BTF", err))
+		return failed(fmt.Errorf("the programs do not load: %w; use %s", err, loader.KernelNeeded))
 	}
 	return ok("the kernel accepts the programs")
 }

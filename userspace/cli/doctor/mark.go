@@ -23,36 +23,37 @@ type markUse struct {
 	bits  uint32
 }
 
-func checkMark(options Options) Finding {
-	if bits.OnesCount32(options.Mark) != 1 {
-		return failed(fmt.Errorf("--mark %#x is not a single bit; use one such as %#x", options.Mark, loader.DefaultMark))
+func checkMark(mark uint32, places []place) Finding {
+	if bits.OnesCount32(mark) != 1 {
+		return failed(fmt.Errorf("--mark %#x is not a single bit; use one such as %#x", mark, loader.DefaultMark))
 	}
-	routed, err1 := routingUses()
-	filtered, err2 := nftablesUses()
-
 	var taken uint32
-	var clashes []string
-	for _, use := range slices.Concat(routed, filtered) {
-		taken |= use.bits
-		if use.bits&options.Mark != 0 && !slices.Contains(clashes, use.where) {
-			clashes = append(clashes, use.where)
+	clashes, err := survey(places, func() (clashes []string, _ error) {
+		routed, err1 := routingUses()
+		filtered, err2 := nftablesUses()
+		for _, use := range slices.Concat(routed, filtered) {
+			taken |= use.bits
+			if use.bits&mark != 0 && !slices.Contains(clashes, use.where) {
+				clashes = append(clashes, use.where)
+			}
 		}
-	}
+		return clashes, errors.Join(err1, err2)
+	})
 	if len(clashes) > 0 {
 		mend := "every bit is in use: give --mark one that local TCP traffic never carries"
 		if taken != math.MaxUint32 {
 			mend = fmt.Sprintf("run with a free bit, such as --mark %#x", 1<<(bits.Len32(^taken)-1))
 		}
-		return Finding{Result: Warn, Detail: fmt.Sprintf("%#x is also used by %s", options.Mark, strings.Join(clashes[:min(3, len(clashes))], ", ")), Mend: mend}
+		return Finding{Result: Warn, Detail: fmt.Sprintf("%#x is also used by %s", mark, some(clashes)), Mend: mend}
 	}
-	if err := errors.Join(err1, err2); err != nil {
+	if err != nil {
 		return Finding{
 			Result: Warn,
 			Detail: fmt.Sprintf("some rules cannot be read: %v", err),
-			Mend:   fmt.Sprintf("look for the mark %#x in 'ip rule' and 'nft list ruleset'", options.Mark),
+			Mend:   fmt.Sprintf("look for the mark %#x in 'ip rule' and 'nft list ruleset'", mark),
 		}
 	}
-	return ok("no other routing or nftables rule uses %#x", options.Mark)
+	return ok("no other routing or nftables rule uses %#x", mark)
 }
 
 // claimed returns the bits that a value under a mask lays claim to. A program

@@ -292,6 +292,9 @@ func (m *Set) repair(n *Namespace) {
 		if err := hooks.Repair(); err != nil && before == nil {
 			m.Logger.Warn("cannot repair a network namespace", "namespace", n.ns.Inode(), "error", err)
 		}
+		for _, rival := range hooks.Overtaken() {
+			m.Logger.Warn("moved our TC program ahead of another; requests may have passed uncounted", "namespace", n.ns.Inode(), "other", rival)
+		}
 	}
 }
 

@@ -136,6 +136,9 @@ func (b *Batch) route(sockets *Sockets, s *packet.Segment, mark uint32) {
 		return
 	}
 	m := b.add(via, s, s.Way.Mark|mark)
+	if mark != 0 && m.priority&PriorityMask != Priority {
+		m.priority = Priority
+	}
 	b.buffer = s.AppendPacket(b.buffer)
 	m.to = len(b.buffer)
 

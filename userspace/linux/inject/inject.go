@@ -23,6 +23,10 @@ import (
 // sendBuffer has room for the segments that wait in an interface's queue.
 const sendBuffer = 16 << 20
 
+// Priority tells a routed packet from another program's with the same mark bit. One
+// whose priority is the same under PriorityMask keeps it.
+const Priority, PriorityMask = 0x65670000, 0xffff0000
+
 // Sockets send into one network namespace. They receive nothing.
 type Sockets struct {
 	frames, ipv4, ipv6 socket
