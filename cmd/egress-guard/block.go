@@ -15,7 +15,8 @@ func newBlockCommand() *cobra.Command {
 		Use:   "block FUNCTION",
 		Short: "Refuse all calls of a function, and cut its connections",
 		Long: `Refuse all guarded calls of a function with 429, whatever its rules and its mode,
-and cut its open guarded connections. Destinations under skip are left alone.
+and cut its open guarded connections. New connections that are not HTTP, such as
+those to a database, are reset too. Destinations under skip are left alone.
 KEY/VALUE blocks one value of a rule's per, and cuts nothing.
 
 A block outlives a restart, an upgrade and a crash of the agent. With --store on

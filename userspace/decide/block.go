@@ -45,6 +45,23 @@ func (g *Guard) blockOf(name string) *blockInForce {
 	return nil
 }
 
+// Blocked reports whether the caller's whole function is blocked. Its connections
+// that carry no request to refuse must then be reset.
+func (c *Caller) Blocked() bool { return c.guard.blockOf(c.Function()) != nil }
+
+// HasValue reports whether a function has lately made a call with this value of "per".
+func (g *Guard) HasValue(function, text string) bool {
+	g.mu.RLock()
+	f := g.functions[function]
+	g.mu.RUnlock()
+	if f == nil {
+		return false
+	}
+	f.values.mu.Lock()
+	defer f.values.mu.Unlock()
+	return f.values.byText[text] != nil
+}
+
 // refuseBlocked makes d a refusal, and reports true, if a block holds for the
 // request. Such a request spends no budget, and need not have matched a rule.
 func (g *Guard) refuseBlocked(d *Decision, r request) bool {

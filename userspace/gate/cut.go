@@ -19,6 +19,9 @@ func (g *Gate) Cut(function string) (int, error) {
 	return g.cut(named, func(all openConnections) ([]sockets.Socket, error) { return all.sockets, nil })
 }
 
+// Blocked implements [direct.Host].
+func (c *connection) Blocked() bool { return c.caller.Blocked() }
+
 // openConnections are the guarded ones of some functions in one network namespace.
 type openConnections struct {
 	sockets []sockets.Socket
@@ -66,7 +69,7 @@ func (g *Gate) cut(of []functions.Function, choose func(openConnections) ([]sock
 			return !ours || !member.Policy.Steers(s.Remote) || !slotted && toSidecar(member, s)
 		})
 		doomed, err := choose(open)
-		n, failed := open.reset(ns, doomed)
+		n, failed := open.reset(doomed, destroyIn(ns))
 		total, errs = total+n, append(errs, err, failed)
 	}
 	return total, errors.Join(errs...)
@@ -74,14 +77,11 @@ func (g *Gate) cut(of []functions.Function, choose func(openConnections) ([]sock
 
 // reset ends connections, and returns how many. Where the kernel cannot destroy
 // a socket, it disconnects the socket through a borrowed descriptor.
-func (c openConnections) reset(ns *netns.Namespace, doomed []sockets.Socket) (int, error) {
+func (c openConnections) reset(doomed []sockets.Socket, destroy func([]sockets.Socket) (left []sockets.Socket)) (int, error) {
 	if len(doomed) == 0 {
 		return 0, nil
 	}
-	var left []sockets.Socket
-	if err := ns.Do(func() error { left = sockets.Destroy(doomed); return nil }); err != nil {
-		left = doomed
-	}
+	left := destroy(doomed)
 	done := len(doomed) - len(left)
 	err := c.borrow(left, func(_ sockets.Socket, fd int) error {
 		err := sockets.Disconnect(fd)
@@ -94,4 +94,14 @@ func (c openConnections) reset(ns *netns.Namespace, doomed []sockets.Socket) (in
 		return done, fmt.Errorf("%d open connections could not be cut: %w", len(doomed)-done, err)
 	}
 	return done, nil
+}
+
+// destroyIn returns [sockets.Destroy] for the sockets of a namespace.
+func destroyIn(ns *netns.Namespace) func([]sockets.Socket) []sockets.Socket {
+	return func(doomed []sockets.Socket) (left []sockets.Socket) {
+		if err := ns.Do(func() error { left = sockets.Destroy(doomed); return nil }); err != nil {
+			return doomed
+		}
+		return left
+	}
 }

@@ -124,6 +124,8 @@ func (w *world) Decide(call Call) (decide.Decision, bool) {
 
 func (*world) OffersTLS(string, bool) {}
 
+func (*world) Blocked() bool { return false }
+
 func (w *world) Inspects(name string) bool { return name == "inspected.test" }
 
 func (w *world) Count(p decide.Protocol) {

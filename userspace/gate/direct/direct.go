@@ -36,6 +36,8 @@ type Host interface {
 	Inspects(serverName string) bool
 	// OffersTLS is told of each ClientHello, before any decision on it.
 	OffersTLS(serverName string, mayBeHTTP bool)
+	// Blocked reports whether the function may send nothing that is not decided.
+	Blocked() bool
 	// Count counts the connection under a protocol.
 	Count(decide.Protocol)
 	// Release sends a segment on, once the kernel has been told the new Next.
@@ -77,7 +79,7 @@ const (
 	Frozen                 // it is to be taken over: see Takeover
 	Free                   // all may pass, for good
 	Lost                   // all may pass, but a later request can be adopted
-	Doomed                 // it would have to be taken over and cannot be, so it is to be reset
+	Doomed                 // it is to be reset: it cannot be taken over, or is blocked and not HTTP
 )
 
 // Conn is one connection. Make one with [Start], [Adopt] or [Load].
@@ -267,6 +269,9 @@ func (c *Conn) leave(h Host, phase Phase) {
 		c.countOpaque(h)
 	}
 	c.Phase = phase
+	if h.Blocked() {
+		c.Phase = Doomed
+	}
 }
 
 func (c *Conn) countOpaque(h Host) {
