@@ -27,7 +27,7 @@ func completeFromStatus(names func(*admin.Status) []string) cobra.CompletionFunc
 }
 
 func functionNames(status *admin.Status) (names []string) {
-	for _, f := range status.Functions {
+	for _, f := range view.WithValues(status.Functions) {
 		names = append(names, f.Name)
 	}
 	return names

@@ -31,6 +31,12 @@ func (a *agent) Block(order admin.Order) (admin.Receipt, error) {
 	}
 	receipt := admin.Receipt{Block: new(describeBlock(a.desk.book.Give(block, now)))}
 	a.carryOut(&receipt)
+	if key, found := functionOf(a.roster.Functions(), order.Subject); found && key != order.Subject {
+		if value := order.Subject[len(key+"/"):]; !a.guard.HasValue(key, value) {
+			receipt.Warnings = append(receipt.Warnings,
+				fmt.Sprintf("On this node %s has made no recent call with the value %q. Check the name in 'egress-guard top'.", key, value))
+		}
+	}
 	return receipt, nil
 }
 

@@ -6,18 +6,22 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/google/renameio/v2"
 
+	"egress-guard/policy"
 	"egress-guard/userspace/agent/orders"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/functions"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/wire/trace"
@@ -31,8 +35,9 @@ const ordersInterval = 500 * time.Millisecond
 // and for each use of the book. No request, scrape or status takes it.
 type desk struct {
 	sync.Mutex
-	book  orders.Book
-	saved []byte // what the state directory has of it
+	book   orders.Book
+	saved  []byte // what the state directory has of it
+	shared []byte // what the store was last known to have
 	// enforced has, by function, when each block that this agent has acted on was given.
 	enforced map[string]time.Time
 
@@ -73,9 +78,13 @@ func (a *agent) saveOrders() error {
 	return nil
 }
 
-// dropEndedOrders leaves the book in the state directory only while a block holds.
+// dropEndedOrders leaves the book in the state directory only while a block holds, or
+// while the store has yet to hear of an order. Otherwise a block that was ended during
+// an outage would come back from the store.
 func (a *agent) dropEndedOrders() error {
-	if len(a.desk.blocks()) > 0 {
+	a.desk.Lock()
+	defer a.desk.Unlock()
+	if len(a.desk.blocks()) > 0 || a.store != nil && len(a.desk.saved) > 0 && !bytes.Equal(a.desk.saved, a.desk.shared) {
 		return nil
 	}
 	return os.RemoveAll(filepath.Join(a.StateDir, ordersFile))
@@ -130,10 +139,14 @@ func (a *agent) shareOrders(shared []byte) error {
 			errs = append(errs, a.forget(order))
 		}
 	}
-	if own := a.desk.book.Encode(); !bytes.Equal(own, shared) {
-		errs = append(errs, a.store.WriteOrders(own, orders.Memory))
+	own := a.desk.book.Encode()
+	if !bytes.Equal(own, shared) {
+		err = a.store.WriteOrders(own, orders.Memory)
 	}
-	return errors.Join(errs...)
+	if err == nil {
+		a.desk.shared = own
+	}
+	return errors.Join(append(errs, err)...)
 }
 
 // setBlocks tells the guard, the status and the metrics of the blocks that hold.
@@ -161,6 +174,7 @@ func (a *agent) enforceBlocks() (cut int, err error) {
 			n, err := a.beginBlock(block)
 			cut, errs = cut+n, append(errs, err)
 		}
+		a.tellPods(block) // each time, for the pods that have started since
 		delete(before, block.Subject)
 	}
 	for function := range before {
@@ -176,7 +190,6 @@ func (a *agent) beginBlock(block orders.Order) (cut int, err error) {
 	}
 	if !a.stopping.Load() { // a successor cuts for itself
 		cut, err = a.gate.Cut(block.Subject)
-		a.tellPods(block)
 	}
 	a.Logger.Warn("function blocked", append(attrs, "connections_cut", cut)...)
 	return cut, err
@@ -184,7 +197,7 @@ func (a *agent) beginBlock(block orders.Order) (cut int, err error) {
 
 // tellPods puts an Event on each pod that a block cuts off.
 func (a *agent) tellPods(block orders.Order) {
-	if a.pods == nil {
+	if a.pods == nil || a.stopping.Load() {
 		return
 	}
 	all := a.roster.Functions()
@@ -197,7 +210,7 @@ func (a *agent) tellPods(block orders.Order) {
 			}
 		}
 	}
-	a.pods.Blocked(cgroups, decide.Block{Function: block.Subject, Until: block.Until})
+	a.pods.Blocked(cgroups, decide.Block{Function: block.Subject, Until: block.Until}, block.Given)
 }
 
 // forget carries out a reset. An error is the store's.
@@ -220,5 +233,30 @@ func (a *agent) forget(order orders.Order) error {
 		a.table.Forget(reset)
 		return nil
 	}
-	return a.store.Forget(reset, strconv.FormatInt(order.Given.UnixNano(), 10))
+	return a.store.Forget(reset, strconv.FormatInt(order.Given.UnixNano(), 10), countersOf(a.roster.Functions(), reset.Function)...)
+}
+
+// countersOf returns the counters that the policies now give to a function, or to all
+// if name is empty.
+func countersOf(all []functions.Function, name string) []limiter.Counter {
+	counters := map[limiter.Counter]bool{}
+	for _, f := range all {
+		if name != "" && f.Name != name {
+			continue
+		}
+		add := func(p *policy.Policy, scope string) {
+			for _, rule := range p.Rules {
+				counters[limiter.Counter{Name: rule.Counter, Scope: scope, TTL: rule.TTL, Observe: p.Observe}] = true
+			}
+		}
+		add(f.Policy, "")
+		for _, member := range f.Members {
+			var namespace string
+			if member.Policy.Pods != nil {
+				namespace, _, _ = strings.Cut(member.Pod, "/")
+			}
+			add(member.Policy, namespace)
+		}
+	}
+	return slices.Collect(maps.Keys(counters))
 }

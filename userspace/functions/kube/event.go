@@ -52,9 +52,10 @@ func (p *Pods) Refused(cgroup string, d decide.Decision) {
 	}
 }
 
-// Blocked puts one Event on each pod that has one of these cgroups, however
-// lately it has had another. It does not wait.
-func (p *Pods) Blocked(cgroups []string, b decide.Block) {
+// Blocked puts an Event on each pod that has one of these cgroups, however lately it
+// has had another, unless it has been told of the block that was given at this time.
+// It does not wait.
+func (p *Pods) Blocked(cgroups []string, b decide.Block, given time.Time) {
 	end := "'egress-guard unblock'"
 	if !b.Until.IsZero() {
 		end = b.Until.UTC().Format(time.RFC3339)
@@ -63,15 +64,17 @@ func (p *Pods) Blocked(cgroups []string, b decide.Block) {
 
 	p.quick.Lock()
 	defer p.quick.Unlock()
-	told := map[string]bool{}
 	for _, cgroup := range cgroups {
 		uid := locate(cgroup).uid
-		if told[uid] || p.pods[uid] == nil {
+		if p.pods[uid] == nil || p.blocks[uid][b.Function].Equal(given) {
 			continue
 		}
-		told[uid] = true
 		select {
 		case p.notices <- notice{uid, p.pods[uid], "EgressBlocked", message, time.Now()}:
+			if p.blocks[uid] == nil {
+				p.blocks[uid] = map[string]time.Time{}
+			}
+			p.blocks[uid][b.Function] = given
 		default:
 		}
 	}

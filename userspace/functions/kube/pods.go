@@ -73,6 +73,8 @@ type Pods struct {
 	quick    sync.Mutex
 	pods     map[string]*pod      // by the UID in the cgroup's name; the values never change
 	reported map[string]time.Time // by UID: the last Event
+	// blocks has, by UID and function, when the last block with an Event was given.
+	blocks map[string]map[string]time.Time
 }
 
 // Start watches the node's pods until ctx ends. It does not wait for the API server.
@@ -108,6 +110,7 @@ func start(ctx context.Context, opts Options, client *api, procDir string) (*Pod
 		roots:    findRoots(opts.CgroupRoot),
 		waits:    map[string]*wait{},
 		reported: map[string]time.Time{},
+		blocks:   map[string]map[string]time.Time{},
 	}
 	if opts.DaemonSet != "" {
 		namespace, name, _ := strings.Cut(opts.DaemonSet, "/")
@@ -224,6 +227,7 @@ func (p *Pods) tidy() {
 		if synced && !p.live[uid] && !hasCgroup[uid] {
 			delete(p.pods, uid)
 			delete(p.reported, uid)
+			delete(p.blocks, uid)
 			signal(p.dirty)
 		}
 	}

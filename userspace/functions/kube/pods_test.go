@@ -286,14 +286,23 @@ func TestEventsAreRateLimited(t *testing.T) {
 
 func TestABlockIsOneEventOnEachPod(t *testing.T) {
 	inBubble(t, func(n *node) {
-		n.start().putPod("", "", "")
+		tell := func(given int64) {
+			n.Blocked([]string{dirA, dirA + "/child", "/system.slice/other"}, decide.Block{Function: "shop/web", Until: time.Unix(60, 0)}, time.Unix(given, 0))
+			synctest.Wait()
+		}
+		n.start()
+		tell(1) // the pod starts after the block
+		n.putPod("", "", "")
 		n.Refused(dirA, decide.Decision{Function: "shop/web", Budget: decide.Global})
-		n.Blocked([]string{dirA, dirA + "/child", "/system.slice/other"}, decide.Block{Function: "shop/web", Until: time.Unix(60, 0)})
-		synctest.Wait()
+		tell(1)
+		tell(1)
 
 		events := n.server.events
 		if len(events) != 2 || events[1].Reason != "EgressBlocked" || !strings.Contains(events[1].Message, "until 1970-01-01T00:01:00Z") {
 			n.t.Errorf("events: %+v", events)
+		}
+		if tell(2); len(n.server.events) != 3 {
+			n.t.Errorf("events after a second block: %+v", n.server.events)
 		}
 	})
 }

@@ -42,19 +42,30 @@ func (s *Store) WriteOrders(book []byte, keep time.Duration) error {
 	return err
 }
 
-// Forget drops counts from the node's table and, of those that the table had,
-// from the server. All nodes must give the same id for one reset. After an
-// error the server may still have the counts.
-func (s *Store) Forget(r limiter.Reset, id string) error {
+// Forget drops counts from the node's table and from the server. The server has no
+// index, so it loses those that the table had, and those under the given counters,
+// which a table does not know of after a restart. All nodes must give the same id for
+// one reset. After an error the server may still have the counts.
+func (s *Store) Forget(r limiter.Reset, id string, counters ...limiter.Counter) error {
 	defer s.spent.clear()
-	for _, c := range s.table.Forget(r) {
+	charges := s.table.Forget(r)
+	for _, counter := range counters {
+		counter.Value = r.Value
+		charges = append(charges, limiter.Charge{Trace: r.Trace, Function: r.Function, Counter: counter})
+	}
+	done := map[subject]bool{}
+	for _, c := range charges {
 		counted := functionOf(&c)
 		if !c.Trace.IsZero() {
 			counted = traceOf(&c)
 		}
+		if done[counted] {
+			continue
+		}
 		if _, err := s.order(resetScript, counted.key(s.config.Prefix), id, millis(c.Counter.TTL)); err != nil {
 			return err
 		}
+		done[counted] = true
 	}
 	return nil
 }
