@@ -90,6 +90,7 @@ func TestTheRunbooksCommandsStopALoopAndLetTheFunctionGo(t *testing.T) {
 			if place == "on-kubernetes" {
 				operator.follow("reach-every-node")
 				rig.Equal(t, "a new trace is refused by", refusedBy(rig.NewTrace()), "blocked")
+				wantText(t, operator.follow("set-up-the-alerts-and-the-dashboard"), "runbook_url: https://wiki.example.com/egress-guard/runbook#a-loop-was-stopped")
 				delete(operator.unread, "on-a-host")
 				for anchor, text := range operator.unread {
 					rig.Equal(t, "commands that were not run, under "+anchor, commandsIn(text), "")
@@ -153,7 +154,7 @@ func newOperator(t *testing.T, node *rig.Node, place string) *operator {
 func (o *operator) follow(anchor string) string {
 	o.t.Helper()
 	shell := exec.Command("bash", "-euo", "pipefail", "-c", o.setup+o.take(anchor))
-	shell.Env = o.env
+	shell.Env, shell.Dir = o.env, "../.."
 	return o.node.Spawn(shell).Success()
 }
 

@@ -110,7 +110,7 @@ func TestOrdersLastAndReachEveryNode(t *testing.T) {
 	rig.Equal(t, "blocked functions", other.Metric(blockedMetric), 1)
 	rig.Equal(t, "refusals", other.Metric("egress_guard_over_budget_total", "budget=blocked"), 1)
 	wantText(t, second.CLI("status"), "BLOCKED", "until 'egress-guard unblock'")
-	wantText(t, other.Logs(), "function blocked")
+	other.AwaitOutput("function blocked")
 
 	agent = agent.Upgrade()
 	wantBlocked(here)
@@ -121,7 +121,7 @@ func TestOrdersLastAndReachEveryNode(t *testing.T) {
 	wantText(t, first.CLI("unblock", "/fn/cart"), "Unblocked /fn/cart", "this node alone")
 	rig.Equal(t, "calls after unblock", here.Admitted(1, url, rig.NewTrace()), 1)
 	wantBlocked(there)
-	agent.Kill()
+	agent.Stop() // the store has yet to hear of the unblock
 	agent = first.Start(flags...)
 	other.AwaitMetric(0, blockedMetric)
 

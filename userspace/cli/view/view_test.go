@@ -94,6 +94,21 @@ func TestTopFitsItsHeight(t *testing.T) {
 	}
 }
 
+func TestTopShowsWhoIsBlockedAndUntilWhen(t *testing.T) {
+	now := Sample{Time: noon, Status: &admin.Status{Blocks: []admin.Block{
+		{Function: "cart", Since: noon.Add(-5 * time.Second)},
+		{Function: "host/a", Since: noon.Add(-7 * time.Second), Until: noon.Add(9 * time.Second)},
+	}}}
+	for i := range 50 {
+		now.Status.Functions = append(now.Status.Functions, function(fmt.Sprint(i), 1, 1))
+	}
+	text := render(t, func(w io.Writer) error { return NewTop(Sample{Status: now.Status}, now).Write(w, 24) })
+	wantText(t, text, "BLOCKED SO FAR LASTS cart 5s until 'egress-guard unblock' host/a 7s until 2030-01-01T12:00:09Z (9s from now)")
+	if lines := strings.Count(text, "\n"); lines > 24 {
+		t.Errorf("%d lines:\n%s", lines, text)
+	}
+}
+
 func TestFunctionsTextStaysText(t *testing.T) {
 	const hostile = "x\x1b[2J\r\nforged\t\u009b\u202e\x7f\U000e0001\xff"
 	f := function(hostile, 1, 1)
