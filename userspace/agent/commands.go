@@ -74,7 +74,7 @@ func (a *agent) Reset(order admin.Order) (admin.Receipt, error) {
 		}
 		reset.Kind, reset.Subject, receipt.Trace = orders.ResetTrace, id.String(), true
 	}
-	err := a.forget(a.desk.book.Give(reset, time.Now()))
+	err := a.forget(a.desk.book.Give(reset, time.Now()), a.roster.Functions())
 	a.carryOut(&receipt)
 	if err != nil {
 		receipt.Shared, receipt.StoreError = false, err.Error()

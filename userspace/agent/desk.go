@@ -136,7 +136,7 @@ func (a *agent) shareOrders(shared []byte) error {
 	var errs []error
 	for _, order := range news {
 		if order.Kind != orders.Block {
-			errs = append(errs, a.forget(order))
+			errs = append(errs, a.forget(order, nil))
 		}
 	}
 	own := a.desk.book.Encode()
@@ -213,8 +213,10 @@ func (a *agent) tellPods(block orders.Order) {
 	a.pods.Blocked(cgroups, decide.Block{Function: block.Subject, Until: block.Until}, block.Given)
 }
 
-// forget carries out a reset. An error is the store's.
-func (a *agent) forget(order orders.Order) error {
+// forget carries out a reset. An error is the store's. The counters of the known
+// functions are reset even if the table has nothing under them. Only the node that gives
+// an order may ask for that: one that starts later would grant a second new budget.
+func (a *agent) forget(order orders.Order, known []functions.Function) error {
 	var reset limiter.Reset
 	switch order.Kind {
 	case orders.ResetTrace:
@@ -233,7 +235,7 @@ func (a *agent) forget(order orders.Order) error {
 		a.table.Forget(reset)
 		return nil
 	}
-	return a.store.Forget(reset, strconv.FormatInt(order.Given.UnixNano(), 10), countersOf(a.roster.Functions(), reset.Function)...)
+	return a.store.Forget(reset, strconv.FormatInt(order.Given.UnixNano(), 10), countersOf(known, reset.Function)...)
 }
 
 // countersOf returns the counters that the policies now give to a function, or to all
