@@ -68,6 +68,10 @@ func TestTheManualsSettingsTurnPropagationOn(t *testing.T) {
 		check(string(runtime), true, strings.ReplaceAll(setting, `"`, ""), command...)
 	}
 
+	p.write(dir, "example.js", strings.ReplaceAll(fromManual(t, "(?s)```js\n(.*?)```"), "http://billing", api.URL)+
+		`Deno.serve({ port: 8080, onListen: () => console.error("listening") }, handle);`)
+	check("JavaScript", true, noSetting, "deno", "run", "--allow-all", "--no-config", "example.js")
+
 	example := strings.ReplaceAll(fromManual(t, "(?s)```python\n(.*?)```"), "http://billing", api.URL)
 	program := "import requests, sys\nfrom flask import Flask, request\nfrom werkzeug.serving import make_server\napp = Flask('example')\n" + example +
 		"server = make_server('0.0.0.0', 8080, app)\nprint('listening', file=sys.stderr, flush=True)\nserver.serve_forever()\n"
