@@ -68,8 +68,8 @@ func TestTheManualsSettingsTurnPropagationOn(t *testing.T) {
 		check(string(runtime), true, strings.ReplaceAll(setting, `"`, ""), command...)
 	}
 
-	p.write(dir, "example.js", strings.ReplaceAll(fromManual(t, "(?s)```js\n(.*?)```"), "http://billing", api.URL)+
-		`Deno.serve({ port: 8080, onListen: () => console.error("listening") }, handle);`)
+	handler := strings.ReplaceAll(fromManual(t, "(?s)```js\n(.*?)```"), "http://billing", api.URL)
+	p.write(dir, "example.js", []byte(handler+`Deno.serve({ port: 8080, onListen: () => console.error("listening") }, handle);`))
 	check("JavaScript", true, noSetting, "deno", "run", "--allow-all", "--no-config", "example.js")
 
 	example := strings.ReplaceAll(fromManual(t, "(?s)```python\n(.*?)```"), "http://billing", api.URL)
