@@ -133,12 +133,14 @@ func TestARefusedArrivalMakesNoCaller(t *testing.T) {
 }
 
 func TestTheHostThatArrivesChoosesTheRule(t *testing.T) {
-	a := newWorld(t, 10).function("a", withExemption)
-	equal(t, "calls", goRound(func(from, to *Caller, id trace.ID) Decision {
-		from.SentUnread("gw:443", 1)
-		from.SentUnread("db:443", 1)
-		return deliver(to, id)
-	}, a), 5)
+	for _, host := range []string{"gw", "gw.", "gw.:443"} {
+		a := newWorld(t, 10).function("a", withExemption)
+		equal(t, "calls to "+host, goRound(func(from, to *Caller, id trace.ID) Decision {
+			from.SentUnread("gw:443", 1)
+			from.SentUnread("db:443", 1)
+			return to.Arrive(Arrival{Trace: id, Host: []byte(host), Target: []byte(pathTo(to)), Held: true})
+		}, a), 5)
+	}
 }
 
 func TestTenantsShareOnlyANamedCounter(t *testing.T) {

@@ -62,15 +62,13 @@ func pathOf(target []byte) []byte {
 
 var rootPath = []byte("/")
 
-// hostname cuts the port off an authority.
+// hostname cuts the port, and a name's final dot, off an authority.
 func hostname(authority []byte) []byte {
 	if bracket := bytes.IndexByte(authority, ']'); bracket >= 0 {
 		return authority[:bracket+1]
 	}
-	if colon := bytes.IndexByte(authority, ':'); colon >= 0 {
-		return authority[:colon]
-	}
-	return authority
+	name, _, _ := bytes.Cut(authority, []byte(":"))
+	return bytes.TrimSuffix(name, []byte("."))
 }
 
 // A voucher stands for calls that were read as they left and have not arrived.

@@ -1,9 +1,11 @@
 package decide
 
 import (
+	"bytes"
 	"container/list"
 	"crypto/sha256"
 	"encoding/hex"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -67,6 +69,10 @@ func (g *Guard) valueOf(from *binding, rule *policy.Rule, url []byte, fields hea
 	var unescaped, text [2 * maxValueLen]byte
 	var raw []byte
 	switch per := rule.Per; {
+	case strings.EqualFold(per.Header, "host"):
+		raw = fields.First(per.Header)
+		name := hostname(raw)
+		raw = append(append(unescaped[:0], name...), bytes.TrimPrefix(raw[len(name):], []byte("."))...)
 	case per.Header != "":
 		raw = fields.First(per.Header)
 	case per.Baggage != "":

@@ -34,6 +34,7 @@ func TestWhereAValueComesFrom(t *testing.T) {
 		{"header: x-tenant", "", "X-Tenant: blue", "a/blue"},
 		{"header: x-tenant", "", "X-Tenant:", "a"},
 		{"header: x-tenant", "", "X-Tenant: \x1b[2J\xff\u202e\"é", `a/%1B[2J%FF%E2%80%AE"é`},
+		{"header: Host", "", "Host: blue.gw.:81", "a/blue.gw:81"},
 		{"baggage: tenant", "", "baggage: x=y, tenant=dark%20blue%0A;p", "a/dark blue%0A"},
 		{"baggage: tenant", "", "baggage: x=y", "a"},
 		{"group: name", "v1/blue?x", "", "a/blue"},

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -39,6 +40,7 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 		return
 	}
 	host, port, _ := net.SplitHostPort(c.authority())
+	host = strings.TrimSuffix(host, ".") // a CONNECT may have named it so
 	if offered != nil && offered.ServerName != "" {
 		host = offered.ServerName
 	}

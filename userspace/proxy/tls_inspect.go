@@ -9,6 +9,7 @@ import (
 	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy/ca"
 	"egress-guard/userspace/proxy/stream"
+	"egress-guard/userspace/wire/hello"
 )
 
 const (
@@ -145,7 +146,7 @@ func (c *conn) acceptClient(client *stream.Leg, host string, leaf *tls.Certifica
 	if protocol != "" {
 		config.NextProtos = []string{protocol}
 	}
-	inner := tls.Server(client, config)
+	inner := hello.Server(client, client.Held(), config)
 	if err := inner.Handshake(); err != nil {
 		// Few clients say why: many just close, and OpenSSL's alert does not decrypt.
 		c.warn(troubleDistrust, host, err)

@@ -109,6 +109,7 @@ func TestUninspectedTLSOverBudget(t *testing.T) {
 		"whole":        {hello},
 		"two segments": {hello[:1200], hello[1200:]},
 		"tiny records": {tiny.String()},
+		"trailing dot": {strings.Replace(clientHello("no.testx"), "no.testx", "no.test.", 1)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newTLSFixture(t)
@@ -130,7 +131,6 @@ func TestUninspectedTLSOverBudget(t *testing.T) {
 func TestOddTLSIsChargedToTheAddressAndRelayed(t *testing.T) {
 	for name, sent := range map[string]string{
 		"no ClientHello":   "\x16\x03\x01\x00\x04\x63\x00\x00\x00",
-		"trailing dot":     strings.Replace(clientHello("no.testx"), "no.testx", "no.test.", 1),
 		"huge ClientHello": "\x16\x03\x01\x00\x04\x01\xff\xff\xff",
 		"endless records":  "\x16\x03\x01\x00\x04\x01\x00\xff\xff" + strings.Repeat("\x16\x03\x01\x00\x01x", hello.MaxSize/5),
 	} {

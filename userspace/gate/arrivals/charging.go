@@ -3,6 +3,7 @@ package arrivals
 import (
 	"net"
 	"strconv"
+	"strings"
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
@@ -67,7 +68,7 @@ func (o *Observer) onSend(function uint32, s loader.Send) {
 	if id.Caller == nil || toSidecar || !id.Policy.Steers(server) {
 		return
 	}
-	name, port := string(s.ServerName), int(server.Port())
+	name, port := strings.TrimSuffix(strings.ToLower(string(s.ServerName)), "."), int(server.Port())
 	if name == "" {
 		name = server.Addr().String()
 	} else if s.Tunnelled {

@@ -1,8 +1,9 @@
 // Package hello reads the server name and the protocols from a TLS ClientHello.
 //
 // The parsing is left to crypto/tls, so a ClientHello may be split over records
-// in any way, and means here what it means to a Go server. The price is that
-// each call allocates, and starts from the first byte.
+// in any way, and means here what it means to a Go server, except that its server
+// name may end in a dot. The price is that each call allocates, and starts from the
+// first byte.
 package hello
 
 import (
@@ -35,7 +36,7 @@ var (
 
 // Hello is what a client asks for.
 type Hello struct {
-	ServerName string   // in lower case, and empty unless it is a proper host name
+	ServerName string   // in lower case and with no final dot; empty unless it is a proper host name
 	Protocols  []string // offered with ALPN, in the client's order
 }
 
@@ -62,16 +63,43 @@ func MayStart(data []byte) bool {
 // Parse parses the ClientHello at the start of data. It returns [ErrIncomplete]
 // if more bytes are needed, which is never so for [MaxSize] bytes or more. Any
 // other error means that data holds no ClientHello.
-func Parse(data []byte) (Hello, error) { return Read(bytes.NewReader(data)) }
+func Parse(data []byte) (Hello, error) {
+	hello, err := read(bytes.NewReader(data), false)
+	return orDotted(data, hello, err)
+}
 
 // Read is like [Parse] for a caller that can wait for more bytes. It may read
 // past the ClientHello. If r ends or fails first, the error is [ErrIncomplete].
 func Read(r io.Reader) (Hello, error) {
+	var data bytes.Buffer
+	hello, err := read(io.TeeReader(r, &data), false)
+	return orDotted(data.Bytes(), hello, err)
+}
+
+// orDotted returns what read has made of data, unless a final dot made that fail.
+func orDotted(data []byte, hello Hello, err error) (Hello, error) {
+	if err == nil || errors.Is(err, ErrIncomplete) {
+		return hello, err
+	}
+	d := findDot(data[:min(len(data), MaxSize)])
+	if d == nil {
+		return hello, err
+	}
+	masked := bytes.Clone(data)
+	masked[d.inRecords] = mask
+	return read(bytes.NewReader(masked), true)
+}
+
+func read(r io.Reader, masked bool) (Hello, error) {
 	var hello Hello
 	in := &source{reader: io.LimitedReader{R: r, N: MaxSize}}
 	// The handshake always fails: at the latest here, before it has cost anything.
 	err := tls.Server(in, &tls.Config{GetConfigForClient: func(info *tls.ClientHelloInfo) (*tls.Config, error) {
-		hello = Hello{ServerName: hostName(info.ServerName), Protocols: info.SupportedProtos}
+		name := info.ServerName
+		if masked {
+			name = strings.TrimSuffix(name, string(mask))
+		}
+		hello = Hello{ServerName: hostName(name), Protocols: info.SupportedProtos}
 		return nil, errSeen
 	}}).Handshake()
 	switch {

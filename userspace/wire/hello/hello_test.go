@@ -90,6 +90,7 @@ func FuzzParse(f *testing.F) {
 	record := firstFlight("API.test", "h2")
 	f.Add(record, uint16(100))
 	f.Add(inRecords(record, 7), uint16(9))
+	f.Add(inRecords(dottedFlight("a.test"), 7), uint16(9))
 	for _, data := range noHellos {
 		f.Add([]byte(data), uint16(5))
 	}
