@@ -83,7 +83,11 @@ func (g *streamGuard) Charge(req http2.Request, fields header.Fields) (http2.Pla
 	case d.Forward():
 		return nil, nil
 	}
-	return nil, &http2.Refusal{
+	return nil, streamRefusal(d)
+}
+
+func streamRefusal(d decide.Decision) *http2.Refusal {
+	return &http2.Refusal{
 		Problem:    d.AppendProblem(make([]byte, 0, 384)),
 		Detail:     d.Detail(),
 		RetryAfter: time.Duration(d.RetryAfterMillis()) * time.Millisecond,

@@ -1,12 +1,16 @@
 package proxy
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
+	"slices"
 	"strconv"
 
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/http2"
 	"egress-guard/userspace/proxy/stream"
+	"egress-guard/userspace/wire/header"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -38,8 +42,9 @@ func statusText(status int) string {
 type reply struct {
 	status   int // 0: there is none
 	decision decide.Decision
-	problem  error // in place of a decision
-	skipped  int   // bytes of the request's body
+	problem  error  // in place of a decision
+	skipped  int    // bytes of the request's body
+	grpcWeb  string // see http2.GRPCWebType
 
 	close  bool // the connection ends with it
 	queued bool // its request was forwarded in part
@@ -54,6 +59,7 @@ func (s *session) refuse(req *http1.Request, d decide.Decision) {
 		decision: d,
 		noBody:   req.Asked().Head(),
 		http10:   req.HTTP10,
+		grpcWeb:  grpcWebType(req.Fields),
 		// After each of these, there is no telling where the next request begins, for us or
 		// for the server.
 		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect ||
@@ -139,9 +145,18 @@ func (s *session) sendFinalReply() step {
 	return stepHangUp
 }
 
-// LastRefusal returns the whole 429 for a connection that ends with it.
-func LastRefusal(d decide.Decision, noBody bool) []byte {
-	r := reply{status: statusRefused, decision: d, close: true}
+func grpcWebType(request header.Fields) string {
+	const prefix = "application/grpc-web"
+	contentType := request.First("content-type")
+	if len(contentType) < len(prefix) || !bytes.EqualFold(contentType[:len(prefix)], []byte(prefix)) {
+		return "" // and other refusals allocate nothing
+	}
+	return http2.GRPCWebType(string(contentType))
+}
+
+// LastRefusal returns the whole answer to a request, for a connection that ends with it.
+func LastRefusal(d decide.Decision, request header.Fields, noBody bool) []byte {
+	r := reply{status: statusRefused, decision: d, grpcWeb: grpcWebType(request), close: true}
 	body := r.appendBody(nil)
 	head := r.appendHead(nil, len(body))
 	if noBody {
@@ -166,6 +181,9 @@ func (s *session) sendReply() error {
 }
 
 func (r *reply) appendBody(b []byte) []byte {
+	if r.grpcWeb != "" {
+		return b
+	}
 	if r.problem == nil {
 		return r.decision.AppendProblem(b)
 	}
@@ -178,6 +196,13 @@ func (r *reply) appendBody(b []byte) []byte {
 }
 
 func (r *reply) appendHead(b []byte, bodyLen int) []byte {
+	if r.grpcWeb != "" {
+		b = append(b, "HTTP/1.1 200 OK"...)
+		for field := range slices.Chunk(streamRefusal(r.decision).GRPCFields(r.grpcWeb), 2) {
+			b = append(b, "\r\n"+field[0]+": "+field[1]...)
+		}
+		return r.endHead(b, bodyLen)
+	}
 	b = strconv.AppendInt(append(b, "HTTP/1.1 "...), int64(r.status), 10)
 	b = append(append(b, ' '), statusText(r.status)...)
 	b = append(b, "\r\nContent-Type: application/problem+json"...)
@@ -192,6 +217,10 @@ func (r *reply) appendHead(b []byte, bodyLen int) []byte {
 	} else {
 		b = append(b, "http_request_error"...)
 	}
+	return r.endHead(b, bodyLen)
+}
+
+func (r *reply) endHead(b []byte, bodyLen int) []byte {
 	b = strconv.AppendInt(append(b, "\r\nContent-Length: "...), int64(bodyLen), 10)
 	switch {
 	case r.close:

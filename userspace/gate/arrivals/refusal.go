@@ -26,7 +26,7 @@ type refusal struct {
 func newRefusal(c *call, d decide.Decision) *refusal {
 	r := &refusal{cut: c.cut, turn: c.turn}
 	if !c.http2 {
-		r.reply = proxy.LastRefusal(d, c.noBody)
+		r.reply = proxy.LastRefusal(d, c.Fields, c.noBody)
 	}
 	return r
 }

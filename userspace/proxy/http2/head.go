@@ -42,6 +42,7 @@ type blockState struct {
 	parent          trace.Parent
 	hasPseudo       bool
 	grpc            bool
+	grpcWeb         string // see GRPCWebType
 	expectsContinue bool
 }
 
@@ -150,6 +151,7 @@ func (h *head) field(f hpack.HeaderField) {
 	case "content-type":
 		rest, ok := strings.CutPrefix(f.Value, "application/grpc")
 		h.grpc = ok && (rest == "" || rest[0] == '+' || rest[0] == ';')
+		h.grpcWeb = GRPCWebType(f.Value)
 	case "expect":
 		h.expectsContinue = strings.EqualFold(f.Value, "100-continue")
 	}

@@ -2,9 +2,7 @@ package http2
 
 import (
 	"net/http"
-	"net/url"
 	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/net/http2"
@@ -38,6 +36,7 @@ type refusedStream struct {
 	*Refusal
 	id        uint32
 	omitBody  bool
+	grpcWeb   string // see GRPCWebType
 	uploading bool
 	answered  bool // the head is sent, and the body waits for credit
 	began     time.Time
@@ -65,13 +64,7 @@ func (f *refusals) stopTimer() {
 func (r *Relay) refuseLocked(id uint32, h *head, refusal *Refusal) error {
 	defer r.beginDrainLocked()
 	if h.grpc {
-		// A bare 429 would read as UNAVAILABLE, which clients retry.
-		pushback := "-1"
-		if !refusal.TraceSpent && refusal.RetryAfter > 0 {
-			pushback = roundUp(refusal.RetryAfter, time.Millisecond)
-		}
-		r.own.headers(id, true, ":status", "200", "content-type", "application/grpc", "proxy-status", proxyStatus,
-			"grpc-status", "8", "grpc-message", grpcEscape(refusal.Detail), "grpc-retry-pushback-ms", pushback)
+		r.own.headers(id, true, refusal.grpcHead("application/grpc")...)
 		if !h.endStream {
 			r.own.reset(id, http2.ErrCodeNo)
 		}
@@ -80,7 +73,7 @@ func (r *Relay) refuseLocked(id uint32, h *head, refusal *Refusal) error {
 
 	now := time.Now()
 	s := &refusedStream{Refusal: refusal, id: id, uploading: !h.endStream, began: now, lastData: now}
-	s.omitBody = h.request.Method == http.MethodHead
+	s.omitBody, s.grpcWeb = h.request.Method == http.MethodHead, h.grpcWeb
 	if !r.guard.Reserve(s.cost()) {
 		return errNoMemory
 	}
@@ -155,7 +148,10 @@ func (r *Relay) answerLocked(s *refusedStream) {
 	if s.RetryAfter > 0 {
 		fields = append(fields, "retry-after", roundUp(s.RetryAfter, time.Second))
 	}
-	if s.omitBody || len(s.Problem) > min(r.refused.streamWindow, maxFrameSize) {
+	if s.grpcWeb != "" {
+		fields = s.grpcHead(s.grpcWeb)
+	}
+	if s.omitBody || s.grpcWeb != "" || len(s.Problem) > min(r.refused.streamWindow, maxFrameSize) {
 		r.own.headers(s.id, true, fields...)
 		r.completeLocked(s)
 		r.releaseLocked(s)
@@ -200,9 +196,4 @@ func (r *Relay) releaseLocked(s *refusedStream) {
 
 func roundUp(d, unit time.Duration) string {
 	return strconv.FormatInt(int64((d+unit-1)/unit), 10)
-}
-
-// grpcEscape percent-encodes a status message, and leaves its spaces readable.
-func grpcEscape(message string) string {
-	return strings.ReplaceAll(url.PathEscape(message), "%20", " ")
 }
