@@ -2,6 +2,7 @@ package store
 
 import (
 	"cmp"
+	"context"
 	"net"
 	"slices"
 	"strconv"
@@ -100,7 +101,8 @@ func clusterSlots(client valkey.Client, timeout time.Duration) (served []servedS
 	defer wait.stop()
 	results, pending := make(chan valkey.ValkeyResult, asked), 0
 	for _, node := range client.Nodes() { // in random order
-		go func() { results <- node.Do(wait.ctx, node.B().ClusterSlots().Build()) }()
+		// These are not cancelled: that would also fail a charge which waits for the same dial.
+		go func() { results <- node.Do(context.Background(), node.B().ClusterSlots().Build()) }()
 		if pending++; pending == asked {
 			break
 		}
