@@ -10,8 +10,7 @@ import (
 	"path/filepath"
 	"strconv"
 
-	"github.com/google/renameio/v2"
-
+	"egress-guard/userspace/linux/disk"
 	"egress-guard/userspace/linux/netns"
 )
 
@@ -23,7 +22,8 @@ type record struct {
 	Qdiscs           []int `json:"qdiscs"` // by interface index
 }
 
-// recordFile is read anew each time, as two agents share it during an upgrade.
+// recordFile is read anew each time, as two agents share it during an upgrade. It
+// serves only to clear up, so a namespace is guarded even if it cannot be written.
 type recordFile string
 
 func (s State) records() string { return filepath.Join(string(s), "namespaces") }
@@ -33,7 +33,7 @@ func (s State) record(cookie uint64) recordFile {
 }
 
 func (f recordFile) read() (r record, raw []byte, err error) {
-	if raw, err = os.ReadFile(string(f)); err == nil {
+	if raw, err = disk.State.Read(string(f)); err == nil {
 		err = json.Unmarshal(raw, &r)
 	}
 	return r, raw, ignore(err, fs.ErrNotExist)
@@ -49,11 +49,8 @@ func (f recordFile) update(change func(*record)) error {
 	if err != nil || bytes.Equal(raw, old) {
 		return err
 	}
-	dir := filepath.Dir(string(f))
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return err
-	}
-	return renameio.WriteFile(string(f), raw, 0o600, renameio.WithTempDir(dir))
+	disk.State.Write(string(f), raw)
+	return nil
 }
 
 // Restore puts a namespace back as it was before any agent prepared it.
@@ -69,18 +66,19 @@ func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
 	if err != nil {
 		return fmt.Errorf("restore network namespace %d: %w", ns.Inode(), err)
 	}
-	return ignore(os.Remove(string(file)), fs.ErrNotExist)
+	disk.State.Remove(string(file))
+	return nil
 }
 
 // RestoreAll restores every namespace that was changed, but for those to keep.
 func (s State) RestoreAll(keep func(cookie uint64) bool) error {
-	files, err := os.ReadDir(s.records())
+	files, err := disk.State.List(s.records())
 	if err != nil {
-		return ignore(err, fs.ErrNotExist)
+		return err
 	}
 	var cookies []uint64
 	for _, file := range files {
-		if cookie, err := strconv.ParseUint(file.Name(), 10, 64); err == nil && !keep(cookie) {
+		if cookie, err := strconv.ParseUint(file, 10, 64); err == nil && !keep(cookie) {
 			cookies = append(cookies, cookie)
 		}
 	}
@@ -93,7 +91,8 @@ func (s State) RestoreAll(keep func(cookie uint64) bool) error {
 		if ns := found[cookie]; ns != nil {
 			errs = append(errs, s.Restore(ns, cookie), ns.Close())
 		} else { // it has ended, and our changes with it
-			errs = append(errs, os.RemoveAll(s.namespacePins(cookie)), os.Remove(string(s.record(cookie))))
+			errs = append(errs, os.RemoveAll(s.namespacePins(cookie)))
+			disk.State.Remove(string(s.record(cookie)))
 		}
 	}
 	return errors.Join(errs...)
@@ -105,5 +104,6 @@ func (s State) Clear() error {
 	if err := errors.Join(s.unmount(), s.RestoreAll(func(uint64) bool { return false })); err != nil {
 		return err
 	}
+	disk.State.Flush()
 	return os.RemoveAll(s.records())
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"testing"
+
+	"egress-guard/userspace/linux/disk"
 )
 
 func TestTwoAgentsCanWriteOneRecordAtOnce(t *testing.T) {
@@ -25,6 +27,7 @@ func TestTwoAgentsCanWriteOneRecordAtOnce(t *testing.T) {
 		})
 	}
 	agents.Wait()
+	disk.State.Flush()
 
 	if r, raw, err := file.read(); err != nil || !slices.Contains(r.Qdiscs, 99) {
 		t.Errorf("the record is %q (%v), want the last one of either agent", raw, err)

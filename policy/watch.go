@@ -24,17 +24,30 @@ const (
 	scanInterval = 5 * time.Second
 )
 
+// A Watcher follows a directory's changes.
+type Watcher struct {
+	dir    *Dir
+	events *fsnotify.Watcher
+}
+
+// NewWatcher does all that can fail. The Watcher must be closed.
+func (d *Dir) NewWatcher() (*Watcher, error) {
+	events, err := fsnotify.NewWatcher()
+	if err != nil {
+		return nil, fmt.Errorf("watch the policy directory (is fs.inotify.max_user_instances too low?): %w", err)
+	}
+	return &Watcher{d, events}, nil
+}
+
+// Close must not be called while Watch runs.
+func (w *Watcher) Close() { _ = w.events.Close() }
+
 // Watch calls apply with a new Set whenever the policies in force or their
-// errors differ from the last that it, or Load before it, gave. It returns nil
+// errors differ from the last that it, or Load before it, gave. It returns
 // when ctx ends. While the directory cannot be read, its policies stay in force
 // and the Set carries that error.
-func (d *Dir) Watch(ctx context.Context, apply func(*Set)) error {
-	watcher, err := fsnotify.NewWatcher()
-	if err != nil {
-		return fmt.Errorf("watch the policy directory (is fs.inotify.max_user_instances too low?): %w", err)
-	}
-	defer watcher.Close()
-
+func (w *Watcher) Watch(ctx context.Context, apply func(*Set)) {
+	d, watcher := w.dir, w.events
 	d.mu.Lock()
 	applied := d.set
 	d.mu.Unlock()
@@ -54,7 +67,7 @@ func (d *Dir) Watch(ctx context.Context, apply func(*Set)) error {
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case event := <-watcher.Events:
 			if name := filepath.Clean(event.Name); name == d.path || filepath.Dir(name) == d.path {
 				scanSoon()
@@ -83,7 +96,7 @@ func (d *Dir) Watch(ctx context.Context, apply func(*Set)) error {
 	}
 }
 
-// Reload makes Watch read the directory and run its check again, for instance
+// Reload makes a [Watcher] read the directory and run its check again, for instance
 // because the CA has changed. It does not wait.
 func (d *Dir) Reload() {
 	select {

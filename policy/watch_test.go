@@ -59,11 +59,17 @@ func TestHalfWrittenFileIsNotApplied(t *testing.T) {
 // watch returns a function that waits for the next change to be applied.
 func watch(t *testing.T, dir string) func(want string) {
 	ctx, cancel := context.WithCancel(t.Context())
-	states, done := make(chan string, 100), make(chan error)
-	go func() { done <- NewDir(dir, nil).Watch(ctx, func(set *Set) { states <- state(set) }) }()
+	states, done := make(chan string, 100), make(chan struct{})
+	watcher, err := NewDir(dir, nil).NewWatcher()
+	must(t, err)
+	go func() {
+		defer close(done)
+		defer watcher.Close()
+		watcher.Watch(ctx, func(set *Set) { states <- state(set) })
+	}()
 	t.Cleanup(func() {
 		cancel()
-		must(t, <-done)
+		<-done
 	})
 	return func(want string) {
 		t.Helper()

@@ -8,6 +8,8 @@ import (
 	"os/signal"
 	"syscall"
 
+	"egress-guard/userspace/logs"
+
 	"egress-guard/userspace/linux/memory"
 )
 
@@ -17,7 +19,9 @@ func main() {
 	err := newRootCommand().ExecuteContext(ctx)
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "egress-guard:", err)
+		stderr := logs.NewQueue(os.Stderr) // an agent must exit even if nobody reads its log
+		fmt.Fprintln(stderr, "egress-guard:", err)
+		stderr.Flush()
 		os.Exit(1)
 	}
 }

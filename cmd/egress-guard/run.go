@@ -75,7 +75,10 @@ directory takes over from the first, counts included. SIGTERM drains and exits.`
 	logLevel := flags.String("log-level", "info", "debug, info, warn or error")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		if config.Logger, err = logs.NewLogger(cmd.ErrOrStderr(), *logFormat, *logLevel); err != nil {
+		log := logs.NewQueue(cmd.ErrOrStderr())
+		defer log.Flush()
+		config.LinesDropped = log.Dropped
+		if config.Logger, err = logs.NewLogger(log, *logFormat, *logLevel); err != nil {
 			return err
 		}
 		config.StateDir = *stateDir

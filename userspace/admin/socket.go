@@ -2,34 +2,53 @@ package admin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 )
 
-// Listen listens on a socket in dir that only its owner can reach. It replaces
-// another agent's in one step, and is not removed when closed.
-func Listen(dir, name string) (*net.UnixListener, error) {
-	fresh := name + ".new"
-	_ = os.Remove(filepath.Join(dir, fresh)) // left by a crash
-	var listener *net.UnixListener
-	err := withAddress(dir, fresh, func(address string) (err error) {
-		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address})
+// A Listener listens on a socket that only its owner can reach.
+type Listener struct {
+	*net.UnixListener
+	path      string
+	published bool
+}
+
+const draftSuffix = ".new"
+
+// Listen makes a socket in dir that nobody finds until it is published. So an agent
+// learns whether it can have one, while its predecessor's is still in use.
+func Listen(dir, name string) (*Listener, error) {
+	l := &Listener{path: filepath.Join(dir, name)}
+	_ = os.Remove(l.path + draftSuffix) // left by a crash
+	err := withAddress(dir, name+draftSuffix, func(address string) (err error) {
+		l.UnixListener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address})
 		return err
 	})
 	if err != nil {
-		return nil, fmt.Errorf("listen on %s: %w", filepath.Join(dir, name), err)
+		return nil, fmt.Errorf("listen on %s: %w", l.path, err)
 	}
-	listener.SetUnlinkOnClose(false)
-	if err = os.Chmod(filepath.Join(dir, fresh), 0o600); err == nil {
-		err = os.Rename(filepath.Join(dir, fresh), filepath.Join(dir, name))
+	l.SetUnlinkOnClose(false)
+	if err := os.Chmod(l.path+draftSuffix, 0o600); err != nil {
+		l.Discard()
+		return nil, err
 	}
-	if err != nil {
-		return nil, errors.Join(err, listener.Close())
+	return l, nil
+}
+
+// Publish replaces another agent's socket in one step. It is not removed when closed.
+func (l *Listener) Publish() error {
+	l.published = true
+	return os.Rename(l.path+draftSuffix, l.path)
+}
+
+// Discard closes and removes the socket, unless Publish has been called.
+func (l *Listener) Discard() {
+	if !l.published {
+		_ = l.Close()
+		_ = os.Remove(l.path + draftSuffix)
 	}
-	return listener, nil
 }
 
 // Dial connects to a socket of Listen's.

@@ -10,7 +10,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"runtime/debug"
 	"sync/atomic"
@@ -29,6 +28,7 @@ import (
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
 	"egress-guard/userspace/linux/cgroups"
+	"egress-guard/userspace/logs"
 	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/proxy/ca"
 )
@@ -36,12 +36,14 @@ import (
 type agent struct {
 	Config
 	*crew
-	started time.Time
-	state   loader.State
-	lock    *os.File
+	started    time.Time
+	state      loader.State
+	lock       *os.File
+	complaints *logs.Throttle
 
 	authority *ca.Authority // nil without --ca-dir
 	policies  *policy.Dir
+	watcher   *policy.Watcher
 	datapath  *loader.Datapath
 	table     *limiter.Table
 	store     *store.Store // nil without --store
@@ -51,6 +53,8 @@ type agent struct {
 	roster    *functions.Roster
 	proxy     *proxy.Proxy
 	gate      *gate.Gate
+
+	commandSocket, takeoverSocket *admin.Listener
 
 	desk       desk
 	metrics    endpoint
@@ -90,19 +94,18 @@ func Run(ctx context.Context, config Config) error {
 
 func run(ctx context.Context, config Config) (err error) {
 	a := &agent{Config: config, crew: newCrew(), started: time.Now(), state: loader.State(config.StateDir)}
+	a.complaints = logs.New(1.0/60, 1)
+	a.scanned.Store(new([]namespaces.Function))
 
-	var previous *upgrade.Predecessor
-	a.lock, previous, err = upgrade.Claim(ctx, a.StateDir)
-	if errors.Is(err, context.Canceled) {
-		return errStopped
-	} else if err != nil {
+	previous, err := a.claim(ctx)
+	if err != nil {
 		return err
 	}
 	defer a.lock.Close()
 	defer a.metrics.close()
 	inherited := a.state.Attached()
 	if err := a.start(ctx, previous); err != nil {
-		a.close()
+		err = errors.Join(err, a.close())
 		if previous != nil {
 			previous.Close() // it puts its own programs back, and clears up after us
 			return err
@@ -121,7 +124,7 @@ func run(ctx context.Context, config Config) (err error) {
 	case err = <-a.failed:
 	}
 	superseded, stopErr := a.stop()
-	if superseded && a.Linger {
+	if superseded && a.Linger && stopErr == nil {
 		debug.FreeOSMemory()
 		<-ctx.Done()
 	}
@@ -130,27 +133,31 @@ func run(ctx context.Context, config Config) (err error) {
 
 func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error {
 	if previous != nil {
-		if previous.Mark != a.Mark {
-			return fmt.Errorf("the running agent has --mark %#x; use that, or stop it first", previous.Mark)
-		}
-		if err := a.state.AdoptPins(previous.BPFFS); err != nil {
+		if err := a.matchPredecessor(previous); err != nil {
 			return err
 		}
 	}
-	set, err := a.loadPolicies(previous != nil)
+	set, err := a.loadPolicies(previous)
 	if err != nil {
 		return err
 	}
 	if err := a.listenForMetrics(previous); err != nil {
 		return err
 	}
+	if err := a.listenInStateDir(); err != nil {
+		return err
+	}
 	if err := a.build(ctx, set); err != nil {
 		return err
 	}
+	a.noteProblems(a.gate.Scan())
 
 	if previous != nil {
-		if err := previous.TakeCounts(ctx, a.inbound.Restore, a.table.TakeOver); err != nil {
-			return fmt.Errorf("%w: %w", errTakeover, err)
+		if err := a.guardsAsMuch(previous); err != nil {
+			return err
+		}
+		if err := a.takeCounts(ctx, previous); err != nil {
+			return err
 		}
 	}
 	if err := ctx.Err(); err != nil {
@@ -160,7 +167,9 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 		return err
 	}
 	if previous != nil {
-		previous.Dismiss(upgrade.Terms{TookMetrics: a.metrics.inherited, DrainTimeout: a.DrainTimeout})
+		if err := a.dismiss(previous); err != nil {
+			return err
+		}
 	}
 	a.loadOrders()
 	// The predecessor has stopped reading the ring. What was held since waits there.
@@ -171,33 +180,29 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 }
 
 // announce starts what only the owner of the state directory may do. There is
-// no way back from here, so a failure stops the agent as a signal would.
+// no way back from here, so all that can fail has been done before.
 func (a *agent) announce(previous *upgrade.Predecessor) {
 	a.gate.Own(true)
 	a.savePolicies()
-	a.scanned.Store(new([]namespaces.Function))
 	a.succession, a.alone = a.newSuccession(), make(chan struct{})
 	a.register()
 
-	if commands, err := admin.Listen(a.StateDir, admin.Socket); err != nil {
-		a.fail(err)
-	} else {
-		a.commands = admin.ServeCommands(commands, a, a, a)
+	if err := errors.Join(a.commandSocket.Publish(), a.takeoverSocket.Publish()); err != nil {
+		a.Logger.Error("commands and successors cannot reach this agent; it guards all the same", "error", err)
 	}
+	a.commands = admin.ServeCommands(a.commandSocket, a, a, a)
 	a.announced.Store(true) // whoever sees the agent ready may ask for its status
 	if a.metrics.inherited {
 		a.serveMetrics()
 	}
-	if err := a.succession.Listen(a.StateDir); err != nil {
-		a.fail(err)
-	}
+	a.succession.Serve(a.takeoverSocket.UnixListener)
 
 	a.background(func() { a.table.Sweep(a.work, a.CleanupInterval) })
 	a.background(func() { a.gate.Follow(a.work, a.noteScan) })
 	a.background(func() { a.followOrders(a.work) })
 	a.background(func() { a.reviewUnread(nil) })
 	a.spawn(func() error { return a.roster.AwaitRootLoss(a.work) })
-	a.spawn(func() error { return a.policies.Watch(a.work, a.reload) })
+	a.background(func() { a.watcher.Watch(a.work, a.reload) })
 	if a.authority != nil {
 		a.spawn(func() error { return a.authority.Watch(a.work, a.Logger, a.policies.Reload) })
 	}
@@ -208,7 +213,5 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 
 	a.Logger.Info("guarding", "version", a.Version, "policies", len(a.roster.Policies().Policies),
 		"cgroupRoot", a.CgroupRoot, "metricsAddr", a.metrics.listener.Addr().String(), "takeover", previous != nil)
-	if err := notifySystemd(); err != nil {
-		a.Logger.Warn("cannot tell systemd that the agent is ready", "error", err)
-	}
+	a.background(a.attendSystemd)
 }

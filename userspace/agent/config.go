@@ -17,6 +17,8 @@ import (
 type Config struct {
 	Version string
 	Logger  *slog.Logger
+	// LinesDropped returns how many of the Logger's lines were never written.
+	LinesDropped func() uint64
 
 	PolicyDir  string
 	KeepGoing  bool

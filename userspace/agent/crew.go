@@ -47,11 +47,16 @@ func (c *crew) fail(err error) {
 // onClose notes how to close a part that has just been built.
 func (c *crew) onClose(undo func()) { c.undo = append(c.undo, undo) }
 
-// close waits for the goroutines, and then closes each part before those that it
-// was built on.
-func (c *crew) close() {
+// stop ends the goroutines, and waits for them.
+func (c *crew) stop() {
 	c.endWork()
 	c.running.Wait()
+}
+
+// close stops the goroutines, and then closes each part before those that it was
+// built on.
+func (c *crew) close() {
+	c.stop()
 	for _, undo := range slices.Backward(c.undo) {
 		undo()
 	}

@@ -28,6 +28,8 @@ var (
 		"When the function's last block ends, in Unix time; +Inf if it has no end.", []string{"function"}, nil)
 	stallsDesc = prometheus.NewDesc("egress_guard_stalls_total",
 		"Times that the agent made no progress for --stall-timeout, so that onAgentDown applied.", nil, nil)
+	droppedDesc = prometheus.NewDesc("egress_guard_log_lines_dropped_total",
+		"Log lines that were dropped, because stderr took them too slowly or not at all.", nil, nil)
 	kernelDesc = prometheus.NewDesc("egress_guard_kernel_decisions_total",
 		"What the kernel did with traffic that no agent saw.", []string{"function", "decision"}, nil)
 )
@@ -46,7 +48,7 @@ type collector agent
 func (a *collector) Describe(descs chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		buildInfoDesc, policiesDesc, policyErrorsDesc, unguardedDesc, openDesc, kernelDesc, blockedDesc, blockedSinceDesc, blockedUntilDesc,
-		stallsDesc,
+		stallsDesc, droppedDesc,
 	} {
 		descs <- desc
 	}
@@ -61,6 +63,7 @@ func (a *collector) Collect(metrics chan<- prometheus.Metric) {
 	gauge(policiesDesc, len(set.Policies))
 	gauge(policyErrorsDesc, len(set.Errors))
 	metrics <- prometheus.MustNewConstMetric(stallsDesc, prometheus.CounterValue, float64(a.gate.Stalls()))
+	metrics <- prometheus.MustNewConstMetric(droppedDesc, prometheus.CounterValue, float64(a.LinesDropped()))
 
 	troubled := map[string]int{}
 	for _, f := range *a.scanned.Load() {

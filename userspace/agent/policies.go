@@ -9,16 +9,18 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/google/renameio/v2"
-
 	"egress-guard/policy"
+	"egress-guard/userspace/agent/upgrade"
 	"egress-guard/userspace/functions"
+	"egress-guard/userspace/linux/disk"
 	"egress-guard/userspace/proxy/ca"
 )
 
 // loadPolicies reads the policies for the start. A broken file stops it, unless
 // --keep-going is set, or a predecessor has a good version of that file in force.
-func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
+// A policy that the predecessor enforces, and this agent could not, always stops it.
+func (a *agent) loadPolicies(previous *upgrade.Predecessor) (*policy.Set, error) {
+	takeover := previous != nil
 	if a.CADir != "" {
 		var err error
 		if a.authority, err = ca.Open(a.CADir); err != nil {
@@ -26,10 +28,13 @@ func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
 		}
 	}
 	a.policies = policy.NewDir(a.PolicyDir, a.checkPolicy)
+	var inherited map[string][]byte
 	if takeover || a.KeepGoing {
-		if err := a.inheritPolicies(); err != nil {
+		var err error
+		if inherited, err = a.lastGoodPolicies(previous); err != nil {
 			a.Logger.Warn("cannot read the last good policies", "error", err)
 		}
+		a.policies.Inherit(inherited)
 	}
 	set, err := a.policies.Load()
 	if err != nil {
@@ -37,8 +42,9 @@ func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
 	}
 	var fatal []error
 	for _, fault := range set.Errors {
-		inForce := slices.ContainsFunc(set.Policies, func(p *policy.Policy) bool { return p.File == fault.File })
-		if !a.KeepGoing && (!takeover || !inForce) {
+		inForce := slices.ContainsFunc(set.Policies, func(p *policy.Policy) bool { return p.File == fault.File && a.hasFlagsFor(p) })
+		lost := takeover && !inForce && inherited[filepath.Base(fault.File)] != nil
+		if lost || !a.KeepGoing && (!takeover || !inForce) {
 			fatal = append(fatal, fault)
 		}
 	}
@@ -46,7 +52,16 @@ func (a *agent) loadPolicies(takeover bool) (*policy.Set, error) {
 		return nil, errors.Join(fatal...)
 	}
 	a.logFaults(set, &policy.Set{})
+	if a.watcher, err = a.policies.NewWatcher(); err != nil {
+		return nil, err
+	}
+	a.onClose(a.watcher.Close)
 	return set, nil
+}
+
+// hasFlagsFor reports whether a last good version would have its effect here.
+func (a *agent) hasFlagsFor(p *policy.Policy) bool {
+	return (p.Pods == nil || a.NodeName != "") && (len(p.Inspect) == 0 || a.authority != nil)
 }
 
 // checkPolicy finds what this agent, with its flags, could not enforce.
@@ -110,28 +125,25 @@ func (a *agent) logFaults(set, previous *policy.Set) {
 	}
 }
 
-func (a *agent) inheritPolicies() error {
+// lastGoodPolicies returns the text of what the last agent had in force, by file name.
+func (a *agent) lastGoodPolicies(previous *upgrade.Predecessor) (files map[string][]byte, _ error) {
+	if previous != nil && previous.Policies != nil {
+		return previous.Policies, nil
+	}
 	raw, err := os.ReadFile(filepath.Join(a.StateDir, policiesFile))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return nil, nil
 	} else if err != nil {
-		return err
+		return nil, err
 	}
-	var files map[string][]byte
 	if err := json.Unmarshal(raw, &files); err != nil {
-		return fmt.Errorf("%s: %w", policiesFile, err)
+		return nil, fmt.Errorf("%s: %w", policiesFile, err)
 	}
-	a.policies.Inherit(files)
-	return nil
+	return files, nil
 }
 
 // savePolicies keeps the last good policies for the next agent.
 func (a *agent) savePolicies() {
-	raw, err := json.Marshal(a.policies.LastGood())
-	if err == nil {
-		err = renameio.WriteFile(filepath.Join(a.StateDir, policiesFile), raw, 0o600, renameio.WithTempDir(a.StateDir))
-	}
-	if err != nil {
-		a.Logger.Warn("cannot save the last good policies", "error", err)
-	}
+	raw, _ := json.Marshal(a.policies.LastGood()) // names and bytes always can be
+	disk.State.Write(filepath.Join(a.StateDir, policiesFile), raw)
 }

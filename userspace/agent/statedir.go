@@ -13,6 +13,7 @@ import (
 	"egress-guard/userspace/admin"
 	"egress-guard/userspace/agent/upgrade"
 	"egress-guard/userspace/functions/kube"
+	"egress-guard/userspace/linux/disk"
 )
 
 // policiesFile, in the state directory, has the last good policies.
@@ -24,12 +25,26 @@ const ordersFile = "orders.json"
 // TrustDir, in the state directory, has the certificates that exec's commands trust.
 const TrustDir = "trust"
 
+// listenInStateDir makes the two sockets, which announce publishes.
+func (a *agent) listenInStateDir() (err error) {
+	if a.commandSocket, err = admin.Listen(a.StateDir, admin.Socket); err != nil {
+		return err
+	}
+	a.onClose(a.commandSocket.Discard)
+	if a.takeoverSocket, err = admin.Listen(a.StateDir, upgrade.Socket); err != nil {
+		return err
+	}
+	a.onClose(a.takeoverSocket.Discard)
+	return nil
+}
+
 // clearState removes all that is ours or, with deny, all that is not needed to
 // go on refusing. The caller holds the lock.
 func clearState(dir string, deny bool) error {
 	var errs []error
 	files := []string{admin.Socket, upgrade.Socket}
 	if !deny {
+		disk.State.Remove(filepath.Join(dir, policiesFile)) // or a write that is still due would bring it back
 		files, errs = append(files, policiesFile), append(errs, loader.State(dir).Clear(), kube.RemoveSaved(dir))
 		errs = append(errs, os.RemoveAll(filepath.Join(dir, TrustDir)))
 	}

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"egress-guard/userspace/admin"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/gate/namespaces"
+	"egress-guard/userspace/linux/disk"
 )
 
 // healthy returns nil unless the agent is better started anew.
@@ -30,6 +32,9 @@ func (a *agent) ready() error {
 	}
 	if a.pods != nil && a.roster.Policies().HasPods() && !a.pods.Synced() {
 		return errors.Join(errors.New("the node's pods have not been listed yet"), a.pods.Err())
+	}
+	if failing := a.failing(); len(failing) > 0 { // anyone may ask, so this names none
+		return fmt.Errorf("a fault of the agent's leaves functions unguarded (%d); 'egress-guard status' says why", len(failing))
 	}
 	return a.healthy()
 }
@@ -60,6 +65,9 @@ func (a *agent) Status() admin.Status {
 	}
 	if a.pods != nil {
 		warn(a.pods.Err())
+	}
+	if err := disk.State.Err(); err != nil {
+		warn(fmt.Errorf("cannot write to the state directory, so a crash would leave settings behind and lose the last good policies: %w", err))
 	}
 
 	blocked := map[string]bool{}
@@ -148,9 +156,8 @@ func describeBudgets(budgets []decide.BudgetStats) (described []admin.Budget) {
 	return described
 }
 
-// noteScan logs the functions that have become unguarded, and drops the
-// kernel's counts of those that are gone.
-func (a *agent) noteScan(functions []namespaces.Function) {
+// noteProblems logs the functions that have become unguarded.
+func (a *agent) noteProblems(functions []namespaces.Function) {
 	troubled := map[string]bool{}
 	for _, f := range *a.scanned.Swap(&functions) {
 		troubled[f.Name] = len(f.Problems) > 0
@@ -159,6 +166,14 @@ func (a *agent) noteScan(functions []namespaces.Function) {
 		if len(f.Problems) > 0 && !troubled[f.Name] {
 			a.Logger.Warn("a function is not guarded", "function", f.Name, "reason", strings.Join(f.Problems, "; "))
 		}
+	}
+}
+
+// noteScan is noteProblems, and drops the kernel's counts of functions that are gone.
+func (a *agent) noteScan(functions []namespaces.Function) {
+	a.noteProblems(functions)
+	if err := disk.State.Err(); err != nil && a.complaints.Allow("disk") {
+		a.Logger.Warn("cannot write to the state directory; guarding goes on", "error", err)
 	}
 	if a.stopping.Load() {
 		return // the counts may be a successor's by now

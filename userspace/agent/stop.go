@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
+	"egress-guard/userspace/linux/disk"
 )
 
 // stop drains, and then removes what no successor needs. Each step needs all
@@ -41,19 +42,28 @@ func (a *agent) stop() (superseded bool, err error) {
 	}
 
 	// 5. The goroutines end, and then the parts are closed.
-	a.close()
+	unclosed := a.close()
+	a.gate.Own(false) // if it is still open, it must not repair what is cleared below
 
 	// 6. What is left in the kernel is cleared by the successor, which waits for
 	// this word, or else by this agent, which still holds the lock.
-	a.succession.Close()
 	if superseded {
-		return true, nil
+		a.attempt(1, "the state directory", disk.State.Flush)
+		a.succession.Close()
+		return true, unclosed
 	}
 	if deny {
 		a.Logger.Warn("policies with onAgentDown: deny stay in force until an agent runs again; " +
 			"'egress-guard uninstall' ends that")
 	}
-	return false, errors.Join(clearState(a.StateDir, deny), a.dropEndedOrders())
+	var uncleared error
+	if !a.attempt(stepStalls, "the state directory to be cleared", func() {
+		uncleared = errors.Join(clearState(a.StateDir, deny), a.dropEndedOrders())
+		disk.State.Flush()
+	}) {
+		return false, errors.New("the state directory does not answer; 'egress-guard uninstall' clears up once it does")
+	}
+	return false, errors.Join(unclosed, uncleared)
 }
 
 // drainDeadline ends after --drain-timeout, or after a successor's if that is
@@ -93,14 +103,26 @@ func (a *agent) drain(ctx context.Context) {
 // denies reports whether the kernel should go on refusing after this agent.
 func (a *agent) denies() bool {
 	deny := slices.ContainsFunc(a.roster.Policies().Policies, func(p *policy.Policy) bool { return p.DenyWhenDown })
-	return deny && (a.pods == nil || !a.pods.Uninstalled(a.work))
+	if !deny || a.pods == nil {
+		return deny
+	}
+	ctx, cancel := a.await(a.work, 1, "the API server to say whether the agent has been uninstalled")
+	defer cancel()
+	return !a.pods.Uninstalled(ctx)
 }
 
 // close closes as much as has been built. All that calls the parts ends first:
-// the commands, the scrapes, and the agent's own goroutines.
-func (a *agent) close() {
-	a.commands.Close()
-	a.commands.Wait()
-	a.metrics.withdraw()
+// the commands, the scrapes, and the agent's own goroutines. If one of those is
+// stuck, as on a disk, the parts are left to end with the process.
+func (a *agent) close() error {
+	if !a.attempt(stepStalls, "commands, scrapes and background work to end", func() {
+		a.commands.Close()
+		a.commands.Wait()
+		a.metrics.withdraw()
+		a.crew.stop()
+	}) {
+		return errors.New("some work was stuck, and has been left unfinished")
+	}
 	a.crew.close()
+	return nil
 }

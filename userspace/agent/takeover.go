@@ -12,10 +12,19 @@ func (a *agent) newSuccession() *upgrade.Succession {
 		Offer:          upgrade.Offer{Mark: a.Mark, Namespace: a.metrics.namespace, MetricsAddr: a.MetricsAddr},
 		Lock:           a.lock,
 		Metrics:        a.metrics.listener,
+		Describe:       a.standing,
 		OpenBPFFS:      a.state.SharePins,
 		SnapshotTraces: a.inbound.Snapshot,
 		HandOverCounts: a.table.HandOver,
 	}, a, a.Logger)
+}
+
+func (a *agent) standing() upgrade.Standing {
+	standing := upgrade.Standing{Policies: a.policies.LastGood()}
+	for _, f := range a.failing() {
+		standing.Failing = append(standing.Failing, f.Name)
+	}
+	return standing
 }
 
 // Pause implements [upgrade.Owner].

@@ -16,6 +16,13 @@ type Function struct {
 	Members []Member       // by path; none while it waits for a cgroup
 	// Problems say why some of its traffic is not guarded.
 	Problems []string
+	// Fault is one of them that lies with the agent, and not with the function, if any does.
+	Fault string
+}
+
+// AddFault notes a problem that lies with the agent.
+func (f *Function) AddFault(problem string) {
+	f.Problems, f.Fault = append(f.Problems, problem), problem
 }
 
 // Member is one cgroup of a function.
@@ -68,7 +75,7 @@ func listFunctions(policies *policy.Set, entries []*entry) []Function {
 			f.Problems = append(f.Problems, e.podProblem())
 		}
 		if e.kernelErr != nil {
-			f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s: %v", e.Path, e.kernelErr))
+			f.AddFault(fmt.Sprintf("cgroup %s: %v", e.Path, e.kernelErr))
 		}
 	}
 	for _, p := range policies.Policies {

@@ -1,7 +1,8 @@
 // Package logs makes the agent's logger, and keeps functions from flooding it.
 //
 // The logger is a plain [slog.Logger], which each part is handed. Where a
-// function can cause a line at will, a [Throttle] stands before that line.
+// function can cause a line at will, a [Throttle] stands before that line. A
+// [Queue] keeps all of them from waiting for whoever reads the log.
 package logs
 
 import (

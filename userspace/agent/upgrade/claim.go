@@ -11,21 +11,16 @@ import (
 )
 
 // An agent that is starting or exiting holds the lock, but takes no successor.
-// Claim asks it again every claimInterval, for up to claimPatience.
-const (
-	claimInterval = 50 * time.Millisecond
-	claimPatience = 2 * time.Minute
-)
+// Claim asks it again every claimInterval.
+const claimInterval = 50 * time.Millisecond
 
 // Claim makes the state directory this agent's, or finds the agent to take it
 // over from. Either way the lock is held until the file is closed. The
-// predecessor is nil if no agent was running.
+// predecessor is nil if no agent was running. It waits until ctx ends.
 func Claim(ctx context.Context, dir string) (lock *os.File, previous *Predecessor, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, nil, fmt.Errorf("make the state directory: %w", err)
 	}
-	ctx, cancel := context.WithTimeout(ctx, claimPatience)
-	defer cancel()
 	for {
 		lock, err = Lock(dir)
 		if !errors.Is(err, unix.EWOULDBLOCK) {

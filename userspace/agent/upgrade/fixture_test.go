@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"egress-guard/userspace/admin"
 )
 
 var (
@@ -49,6 +51,7 @@ func startOldAgent(t *testing.T, faults ...func(*Estate)) *oldAgent {
 
 	estate := Estate{
 		Offer: testOffer, Lock: lock, Metrics: metrics,
+		Describe:       func() Standing { return Standing{} },
 		OpenBPFFS:      func() (*os.File, error) { return os.Open(os.DevNull) },
 		SnapshotTraces: func() ([]byte, error) { return []byte("traces"), nil },
 		HandOverCounts: a.handOverCounts,
@@ -57,7 +60,10 @@ func startOldAgent(t *testing.T, faults ...func(*Estate)) *oldAgent {
 		inject(&estate)
 	}
 	a.Succession = NewSuccession(estate, a, slog.New(slog.DiscardHandler))
-	check(t, a.Listen(a.dir))
+	listener, err := admin.Listen(a.dir, Socket)
+	check(t, err)
+	check(t, listener.Publish())
+	a.Serve(listener.UnixListener)
 	t.Cleanup(func() {
 		a.End(t.Context()) // the context has ended by now
 		a.Close()

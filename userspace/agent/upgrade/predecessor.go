@@ -17,12 +17,14 @@ import (
 // AwaitExit. If it calls Close before Dismiss, the predecessor goes on.
 type Predecessor struct {
 	Offer
+	Standing
 	Metrics *os.File // its listener on the metrics address
 	BPFFS   *os.File // where its links are pinned; nil if it could not say
 
-	counts *os.File
-	conn   *net.UnixConn
-	in     *json.Decoder
+	process *os.File // nil if it cannot be seen
+	counts  *os.File
+	conn    *net.UnixConn
+	in      *json.Decoder
 }
 
 // meet returns the running agent, and a share in its lock.
@@ -49,8 +51,8 @@ func meet(ctx context.Context, dir string) (*os.File, *Predecessor, error) {
 		return nil, nil, err
 	}
 	return files[fileLock], &Predecessor{
-		Offer: offer.Offer, Metrics: files[fileMetrics], BPFFS: files[fileBPFFS],
-		counts: files[fileCounts], conn: conn, in: in,
+		Offer: offer.Offer, Standing: offer.Standing, Metrics: files[fileMetrics], BPFFS: files[fileBPFFS],
+		process: openPeer(conn), counts: files[fileCounts], conn: conn, in: in,
 	}, nil
 }
 
@@ -75,11 +77,11 @@ func (p *Predecessor) TakeCounts(ctx context.Context, restoreTraces func([]byte)
 	return takeOver(counts)
 }
 
-// Dismiss returns once the predecessor serves no more, or has died.
-func (p *Predecessor) Dismiss(terms Terms) {
-	if json.NewEncoder(p.conn).Encode(step{stepAttached, terms}) == nil {
-		_ = p.in.Decode(new(struct{}))
-	}
+// Dismiss reports whether the predecessor has said that it serves no more. If not, it
+// has died, is exiting, or has not answered before ctx ended.
+func (p *Predecessor) Dismiss(ctx context.Context, terms Terms) bool {
+	defer closeWhenDone(ctx, p.conn)()
+	return json.NewEncoder(p.conn).Encode(step{stepAttached, terms}) == nil && p.in.Decode(new(struct{})) == nil
 }
 
 // AwaitExit reports whether the predecessor has drained or died before ctx ended.
@@ -91,6 +93,7 @@ func (p *Predecessor) AwaitExit(ctx context.Context) bool {
 
 // Close hangs up, and closes the predecessor's files.
 func (p *Predecessor) Close() {
+	_ = p.process.Close()
 	_ = p.counts.Close()
 	_ = p.Metrics.Close()
 	_ = p.BPFFS.Close()

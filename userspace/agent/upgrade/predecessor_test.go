@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 )
 
 func TestClaimRefusesAnotherRelease(t *testing.T) {
@@ -44,7 +45,9 @@ func TestClaimGivesUpOnAnAgentThatTakesNoSuccessor(t *testing.T) {
 		lock, err := Lock(dir)
 		check(t, err)
 		defer lock.Close()
-		if _, _, err := Claim(t.Context(), dir); err == nil || !strings.Contains(err.Error(), "another agent holds "+dir) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if _, _, err := Claim(ctx, dir); err == nil || !strings.Contains(err.Error(), "another agent holds "+dir) {
 			t.Errorf("Claim: %v", err)
 		}
 	})
@@ -95,7 +98,7 @@ func TestASuccessorKeepsTheDirectoryIfItsPredecessorDiesLate(t *testing.T) {
 	})
 	next := startNewAgent(t, dir)
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(Terms{TookMetrics: true})
+	next.Dismiss(t.Context(), Terms{TookMetrics: true})
 	if !next.AwaitExit(t.Context()) || !locked(t, dir) {
 		t.Error("the successor is not left alone with the lock")
 	}

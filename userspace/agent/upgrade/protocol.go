@@ -8,7 +8,7 @@
 //
 //	old → new   one byte, with the lock, the metrics listener, a socket for the counts
 //	            and perhaps the bpffs
-//	old → new   the Offer
+//	old → new   the Offer and the Standing
 //	new → old   the step "counts", once it has built itself
 //	old → new   the inbound traces; and on the other socket the counts, then its charges
 //	new → old   the step "attached", once its programs are in the kernel
@@ -46,9 +46,19 @@ type Offer struct {
 	MetricsAddr string `json:"metricsAddr"` // as it was asked for
 }
 
+// Standing is what the running agent guards. A release that does not tell leaves it empty.
+type Standing struct {
+	// Policies has the text of each policy in force, by file name. The state
+	// directory may lack the latest.
+	Policies map[string][]byte `json:"policies,omitempty"`
+	// Failing names the functions that a fault of its own leaves unguarded.
+	Failing []string `json:"failing,omitempty"`
+}
+
 type versionedOffer struct {
 	Version int `json:"version"`
 	Offer
+	Standing
 }
 
 // A step says how far the successor has come.

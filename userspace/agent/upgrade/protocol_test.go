@@ -69,7 +69,7 @@ func TestAPredecessorSpeaksVersion1(t *testing.T) {
 	wantFile(t, next.Metrics, os.DevNull)
 	wantFile(t, next.BPFFS, "/")
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(Terms{TookMetrics: true})
+	next.Dismiss(t.Context(), Terms{TookMetrics: true})
 	if !next.AwaitExit(t.Context()) {
 		t.Error("the successor did not see the exit")
 	}
@@ -108,6 +108,7 @@ func script(t *testing.T, play func(*stage)) (dir string) {
 	check(t, err)
 	listener, err := admin.Listen(dir, v1Socket)
 	check(t, err)
+	check(t, listener.Publish())
 
 	s := &stage{
 		counts: os.NewFile(uintptr(pair[0]), "ours"),

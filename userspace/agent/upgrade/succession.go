@@ -13,8 +13,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"egress-guard/userspace/admin"
 )
 
 // acceptPause is the wait after a failed accept, for descriptors to come free.
@@ -26,6 +24,8 @@ type Estate struct {
 	Lock    *os.File     // from Claim; it is closed once a successor has taken over
 	Metrics syscall.Conn // the listener on the metrics address
 
+	// Describe returns how the agent stands now.
+	Describe func() Standing
 	// OpenBPFFS opens the place where the links are pinned.
 	OpenBPFFS func() (*os.File, error)
 	// SnapshotTraces returns the traces that the functions have received.
@@ -47,7 +47,7 @@ type Owner interface {
 }
 
 // A Succession is the running agent's side of a takeover. It deals with one
-// successor at a time, until one succeeds. The agent calls Listen when it is
+// successor at a time, until one succeeds. The agent calls Serve when it is
 // ready, End when it has drained, and Close when it has closed its parts.
 type Succession struct {
 	estate Estate
@@ -74,14 +74,9 @@ func NewSuccession(estate Estate, owner Owner, logger *slog.Logger) *Succession 
 	return s
 }
 
-// Listen starts to take successors, on a socket in the state directory.
-func (s *Succession) Listen(dir string) error {
-	listener, err := admin.Listen(dir, Socket)
-	if err != nil {
-		return err
-	}
+// Serve starts to take successors, from the listener on [Socket], which it closes.
+func (s *Succession) Serve(listener *net.UnixListener) {
 	s.accepting.Go(func() { s.accept(listener) })
-	return nil
 }
 
 // Succeeded is closed once a successor has taken over, and the owner has resigned.
@@ -170,7 +165,7 @@ func (s *Succession) handOver(next *successor) (_ Terms, err error) {
 	if next.counts, err = s.sendFiles(next.conn); err != nil {
 		return Terms{}, err
 	}
-	if err := next.out.Encode(versionedOffer{version, s.estate.Offer}); err != nil {
+	if err := next.out.Encode(versionedOffer{version, s.estate.Offer, s.estate.Describe()}); err != nil {
 		return Terms{}, err
 	}
 	if _, err := next.await(stepCounts); err != nil {

@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"path/filepath"
 	"testing"
 )
 
@@ -18,7 +17,7 @@ func TestATakeover(t *testing.T) {
 				t.Errorf("the offer came as %+v", next.Offer)
 			}
 			check(t, next.takeCounts(t.Context()))
-			next.Dismiss(Terms{TookMetrics: tookMetrics})
+			next.Dismiss(t.Context(), Terms{TookMetrics: tookMetrics})
 			if len(old.calls) != 2 {
 				t.Error("Dismiss returned before the old agent had resigned")
 			}
@@ -49,7 +48,7 @@ func TestTheLockPassesToTheSuccessor(t *testing.T) {
 	old := startOldAgent(t)
 	next := startNewAgent(t, old.dir)
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(Terms{})
+	next.Dismiss(t.Context(), Terms{})
 	old.await("pause", "resign")
 	if !locked(t, old.dir) {
 		t.Error("the directory is free while the successor runs")
@@ -84,7 +83,7 @@ func TestTheOldAgentGoesOnAfterASuccessorFails(t *testing.T) {
 			}
 			next.die()
 		},
-		"it skips the counts": func(_ *testing.T, next *newAgent) { next.Dismiss(Terms{TookMetrics: true}) },
+		"it skips the counts": func(t *testing.T, next *newAgent) { next.Dismiss(t.Context(), Terms{TookMetrics: true}) },
 		"it sends no JSON":    func(_ *testing.T, next *newAgent) { io.WriteString(next.conn, "hello\n") },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -97,7 +96,7 @@ func TestTheOldAgentGoesOnAfterASuccessorFails(t *testing.T) {
 
 			another := startNewAgent(t, old.dir)
 			check(t, another.takeCounts(t.Context()))
-			another.Dismiss(Terms{})
+			another.Dismiss(t.Context(), Terms{})
 			old.await("pause", "resign")
 		})
 	}
@@ -130,7 +129,7 @@ func TestATakeoverNeedsNoBPFFS(t *testing.T) {
 		t.Error("a bpffs was passed")
 	}
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(Terms{})
+	next.Dismiss(t.Context(), Terms{})
 	old.await("pause", "resign")
 }
 
@@ -151,7 +150,7 @@ func TestEndWaitsForASuccessorUnderWay(t *testing.T) {
 	go func() { succeeded <- old.End(t.Context()) }()
 
 	check(t, next.takeCounts(t.Context()))
-	next.Dismiss(Terms{})
+	next.Dismiss(t.Context(), Terms{})
 	if !<-succeeded {
 		t.Error("End reports no successor")
 	}
@@ -165,15 +164,5 @@ func TestNoSuccessorIsTakenAfterEnd(t *testing.T) {
 	}
 	if _, _, err := meet(t.Context(), old.dir); err == nil {
 		t.Error("it still makes an offer")
-	}
-}
-
-func TestListenFailsWithoutItsDirectory(t *testing.T) {
-	s := NewSuccession(Estate{}, nil, nil)
-	if err := s.Listen(filepath.Join(t.TempDir(), "gone")); !errors.Is(err, os.ErrNotExist) {
-		t.Errorf("Listen: %v", err)
-	}
-	if s.End(t.Context()) {
-		t.Error("End reports a successor")
 	}
 }

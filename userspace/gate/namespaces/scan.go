@@ -66,8 +66,8 @@ func locate(all []functions.Function, agentCgroup uint64) []Function {
 				f.Problems = append(f.Problems, err.Error())
 			case member.ID == agentCgroup && (member.Top || len(pids) > 1):
 				f.Problems = append(f.Problems, fmt.Sprintf("cgroup %s is the agent's own, which is never guarded", member.Path))
-			case slices.Contains(pids, 0):
-				f.Problems = append(f.Problems, fmt.Sprintf("the processes of cgroup %s are not visible; "+
+			case slices.Contains(pids, 0) && hidesProcesses(member.Dir):
+				f.AddFault(fmt.Sprintf("the processes of cgroup %s are not visible; "+
 					"the agent must run in the host's PID namespace", member.Path))
 			}
 			for _, pid := range pids {
@@ -78,6 +78,12 @@ func locate(all []functions.Function, agentCgroup uint64) []Function {
 		}
 	}
 	return found
+}
+
+// hidesProcesses takes a second look, because a process also shows as 0 at the moment it ends.
+func hidesProcesses(cgroupDir string) bool {
+	pids, _ := cgroups.Processes(cgroupDir)
+	return slices.Contains(pids, 0)
 }
 
 // Processes returns one process for the inode of each of the functions' namespaces.
@@ -93,6 +99,7 @@ func Processes(found []Function) map[uint64]int {
 // has failed there.
 func (m *Set) describe(found []Function) {
 	reports, failures := m.report()
+	unprepared := m.unprepared()
 	for i := range found {
 		f := &found[i]
 		for _, inode := range slices.Sorted(maps.Keys(f.processes)) {
@@ -100,14 +107,34 @@ func (m *Set) describe(found []Function) {
 			if held {
 				f.Namespaces = append(f.Namespaces, report)
 			}
-			if report.Error != "" {
-				f.Problems = append(f.Problems, fmt.Sprintf("network namespace %d: %s", inode, report.Error))
+			if report.Error == "" {
+				continue
+			}
+			problem := fmt.Sprintf("network namespace %d: %s", inode, report.Error)
+			if unprepared[inode] {
+				f.AddFault(problem)
+			} else {
+				f.Problems = append(f.Problems, problem)
 			}
 		}
 		if err := failures[f.Name]; err != nil && len(f.Problems) == 0 {
 			f.Problems = append(f.Problems, err.Error())
 		}
 	}
+}
+
+// unprepared returns the inodes of the namespaces that could not be prepared at all.
+// Any other failure is of one interface or address family, as its owner has set that up.
+func (m *Set) unprepared() map[uint64]bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	inodes := map[uint64]bool{}
+	for _, n := range m.all {
+		if n.failure != nil && n.sockets.Load() == nil {
+			inodes[n.inode] = true
+		}
+	}
+	return inodes
 }
 
 // visit notes that the functions' namespaces are in use, and prepares the new ones.

@@ -1,0 +1,109 @@
+//go:build outside
+
+package outside
+
+import (
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"egress-guard/tests/rig"
+)
+
+// These tests sit out the agent's longer waits, which are multiples of this.
+const shortStall = "--stall-timeout=1s"
+
+func wantBudgetOfTwo(t *testing.T, f *rig.Function, url string) {
+	t.Helper()
+	rig.Await(t, "admitted of 3", func() int { return f.Admitted(3, url, rig.NewTrace()) }, 2)
+}
+
+func TestASuccessorGivesUpOnAFrozenAgent(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 2, global: 2"))
+	agent := node.Start()
+	agent.Suspend()
+
+	successor := node.Launch(shortStall)
+
+	successor.AwaitOutput("to hand it over")
+	rig.Equal(t, "it says so while it waits", successor.Running(), true)
+	result := successor.Wait()
+	if result.Code != 1 || !strings.Contains(result.Stderr, "another agent holds") {
+		t.Errorf("it ended with %d", result.Code)
+	}
+	agent.Resume()
+	wantBudgetOfTwo(t, node.Container("/fn/a"), api.URL)
+	agent.Upgrade()
+}
+
+func TestAnAgentThatFreezesAsItIsDismissedIsKilled(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 2, global: 2"))
+	a, spent := node.Container("/fn/a"), rig.NewTrace()
+	agent := node.Start()
+	rig.Equal(t, "admitted", a.Admitted(3, api.URL, spent), 2)
+
+	// As it resigns, it closes each listener, and gives unfinished requests a second.
+	begin := func(conn net.Conn, err error) bool {
+		if err == nil {
+			t.Cleanup(func() { conn.Close() })
+			_, _ = io.WriteString(conn, "GET /")
+		}
+		return err == nil
+	}
+	var successor *rig.Agent
+	rig.Eventually(t, "the agent resigns", func() bool {
+		begin(node.DialContext(t.Context(), "tcp", rig.MetricsAddr))
+		serving := begin(net.Dial("unix", filepath.Join(node.StateDir, "agent.sock")))
+		if successor == nil {
+			successor = node.Launch(shortStall)
+		}
+		return !serving
+	})
+	agent.Suspend()
+
+	successor.AwaitOutput("the running agent to stop serving")
+	rig.Equal(t, "exit status of the frozen agent", agent.Wait().Code, -1)
+	successor.AwaitReady()
+	wantBudgetOfTwo(t, a, api.URL)
+	rig.Refused(t, a.Get(api.URL, spent))
+}
+
+func TestAnExitDoesNotWaitForAFileThatNeverAnswers(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	inspection := node.Inspect("api.test")
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 2, global: 2", inspection.Line))
+	node.Function("/fn/a")
+	before := node.State()
+	agent := node.Start(append(inspection.Flags, shortStall)...)
+
+	// The agent looks at its CA now and then. A FIFO keeps it reading, as a dead disk would.
+	fifo := filepath.Join(inspection.CADir, "fifo")
+	rig.Check(t, unix.Mkfifo(fifo, 0o600))
+	rig.Check(t, os.Rename(fifo, inspection.CAFile))
+	rig.Eventually(t, "the agent reads it", func() bool {
+		writer, err := os.OpenFile(inspection.CAFile, os.O_WRONLY|unix.O_NONBLOCK, 0)
+		if err == nil {
+			t.Cleanup(func() { writer.Close() })
+		}
+		return err == nil
+	})
+	agent.Signal(syscall.SIGTERM)
+
+	if result := agent.Wait(); result.Code != 1 || !strings.Contains(result.Stderr, "some work was stuck") {
+		t.Errorf("it ended with %d", result.Code)
+	}
+	rig.Equal(t, "changes", before.Changes(node.State()), "")
+}

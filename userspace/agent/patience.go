@@ -1,0 +1,47 @@
+package agent
+
+import (
+	"context"
+	"time"
+)
+
+// The agent's waits are bounded by multiples of --stall-timeout, so that one flag
+// suits them all to a slow machine.
+const (
+	// meetingStalls is for another agent that is starting, exiting or busy.
+	meetingStalls = 15
+	// stepStalls is for a step that should take a moment.
+	stepStalls = 5
+	// quietWait is how long a wait may take without a word.
+	quietWait = time.Second
+)
+
+// await returns the context for a wait, which is logged if it takes long.
+func (a *agent) await(ctx context.Context, stalls time.Duration, what string) (context.Context, context.CancelFunc) {
+	limit := stalls * a.StallTimeout
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	notice := time.AfterFunc(quietWait, func() { a.Logger.Warn("waiting", "for", what, "atMost", limit.String()) })
+	return ctx, func() {
+		notice.Stop()
+		cancel()
+	}
+}
+
+// attempt runs a step that cannot be interrupted, and reports whether it has ended
+// in time. If not, it is left running.
+func (a *agent) attempt(stalls time.Duration, what string, step func()) bool {
+	ctx, cancel := a.await(context.Background(), stalls, what)
+	defer cancel()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		step()
+	}()
+	select {
+	case <-done:
+		return true
+	case <-ctx.Done():
+		a.Logger.Warn("gave up waiting", "for", what)
+		return false
+	}
+}
