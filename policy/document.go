@@ -170,16 +170,16 @@ func (d *document) failSyntax(err error) {
 			line = tk.Position.Line
 		}
 	}
-	mend := "check the indentation, and put patterns and globs in single quotes"
+	fix := "check the indentation, and put patterns and globs in single quotes"
 	switch {
 	case strings.Contains(message, "already defined"):
-		mend = "keep one of the two"
+		fix = "keep one of the two"
 	case strings.Contains(message, "escape"):
-		mend = "put the text in single quotes, or double each backslash"
+		fix = "put the text in single quotes, or double each backslash"
 	case strings.ContainsRune(message, '\t') || strings.Contains(message, "tab character"):
-		mend = "indent with spaces, not tabs"
+		fix = "indent with spaces, not tabs"
 	}
-	d.fail(line, "not valid YAML: %s; %s", message, mend)
+	d.fail(line, "not valid YAML: %s; %s", message, fix)
 }
 
 // fail records the first error. Messages quote the file and reach terminals,

@@ -91,17 +91,17 @@ func (c content) parse(path string) (*Policy, *Error) {
 }
 
 func readError(path string, err error) *Error {
-	mend := "check the path"
+	fix := "check the path"
 	switch {
 	case errors.Is(err, fs.ErrPermission):
-		mend = "let this user read it"
+		fix = "let this user read it"
 	case errors.Is(err, errNotRegular):
-		mend = "move it away, or give it a name that does not end in .yaml, .yml or .json"
+		fix = "move it away, or give it a name that does not end in .yaml, .yml or .json"
 	}
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	}
-	return &Error{File: path, Message: fmt.Sprintf("cannot be read: %v; %s", err, mend)}
+	return &Error{File: path, Message: fmt.Sprintf("cannot be read: %v; %s", err, fix)}
 }
 
 // check runs the caller's own validation. An error that is not an *Error is

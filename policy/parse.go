@@ -120,16 +120,16 @@ func readPattern(v value) *regexp.Regexp {
 	}
 	pattern, err := regexp.Compile(text)
 	if syntaxErr, ok := errors.AsType[*syntax.Error](err); ok {
-		mend := "put a backslash before a character that is meant literally"
+		fix := "put a backslash before a character that is meant literally"
 		switch advice := otherNotation(text); {
 		case advice != "":
-			mend = advice
+			fix = advice
 		case syntaxErr.Code == syntax.ErrMissingRepeatArgument:
-			mend = `it is not a glob: write ".*" for any text`
+			fix = `it is not a glob: write ".*" for any text`
 		case syntaxErr.Code == syntax.ErrInvalidPerlOp, strings.HasPrefix(syntaxErr.Expr, "(?<"):
-			mend = "RE2 has no lookaround: to exempt some URLs, put first a rule with unlimited budgets and a counter of its own"
+			fix = "RE2 has no lookaround: to exempt some URLs, put first a rule with unlimited budgets and a counter of its own"
 		}
-		v.fail("matches is not a valid regular expression: %s: %s; %s", syntaxErr.Code, quote(syntaxErr.Expr), mend)
+		v.fail("matches is not a valid regular expression: %s: %s; %s", syntaxErr.Code, quote(syntaxErr.Expr), fix)
 	}
 	if err == nil && len(program(text).Inst) > maxPatternSteps {
 		v.fail("the pattern is too complex; use + or * in place of large counts such as {1000}")

@@ -272,7 +272,7 @@ func wantError(t *testing.T, text string, line int, says string) {
 	}
 }
 
-func TestErrorsNameLineAndMend(t *testing.T) {
+func TestErrorsNameLineAndFix(t *testing.T) {
 	for _, m := range mistakes {
 		wantError(t, m.text, m.line, m.says)
 	}

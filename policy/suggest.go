@@ -16,7 +16,7 @@ var (
 	tlsKeys         = []string{"inspect"}
 )
 
-// suggestKey returns the mend for a key that is not among known.
+// suggestKey returns the fix for a key that is not among known.
 func suggestKey(key string, known []string) string {
 	if key == "traceRateLimitOptions" {
 		return "move its key and rules to the top level, beside cgroup"

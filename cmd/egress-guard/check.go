@@ -129,10 +129,10 @@ func policyFiles(path string) ([]string, error) {
 }
 
 // needArgs replaces cobra's count of arguments with what to type.
-func needArgs(valid cobra.PositionalArgs, mend string) cobra.PositionalArgs {
+func needArgs(valid cobra.PositionalArgs, fix string) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if valid(cmd, args) != nil {
-			return fmt.Errorf("%s; see '%s --help'", mend, cmd.CommandPath())
+			return fmt.Errorf("%s; see '%s --help'", fix, cmd.CommandPath())
 		}
 		return nil
 	}

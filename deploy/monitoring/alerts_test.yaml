@@ -225,7 +225,7 @@ tests:
               description: Run "egress-guard status" on n1 for the reason.
               runbook_url: docs/runbook.md#a-function-is-unguarded
 
-  - name: a policy is broken, and mended
+  - name: a policy is broken, and fixed
     interval: 1m
     input_series:
       - series: egress_guard_policy_errors{instance="n1"}

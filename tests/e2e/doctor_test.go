@@ -37,16 +37,16 @@ func TestDoctorPassesAFitHostAndChangesNothing(t *testing.T) {
 	wantFit()
 }
 
-func TestDoctorNamesTheMend(t *testing.T) {
+func TestDoctorNamesTheFix(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
 	for says, result := range map[string]rig.Result{
-		"mend: run as root":                      node.Spawn(node.AsNobody(node.Command("doctor"))).Wait(),
-		"missing privileges: CAP_SYS_ADMIN":      node.Spawn(rig.WithoutCapabilities(node.Command("doctor"))).Wait(),
-		"is not on cgroup v2 mend:":              node.TryCLI("doctor", "--cgroup-root", node.Dir),
-		"is not a bpffs mend: mount one":         node.TryCLI("doctor", "--bpffs", node.Dir),
-		"mend: name a writable directory":        node.TryCLI("doctor", "--state-dir", rig.Binary(t)+"/state"),
-		"0x3 is not a single bit mend: use one ": node.TryCLI("doctor", "--mark", "3"),
+		"fix: run as root":                      node.Spawn(node.AsNobody(node.Command("doctor"))).Wait(),
+		"missing privileges: CAP_SYS_ADMIN":     node.Spawn(rig.WithoutCapabilities(node.Command("doctor"))).Wait(),
+		"is not on cgroup v2 fix:":              node.TryCLI("doctor", "--cgroup-root", node.Dir),
+		"is not a bpffs fix: mount one":         node.TryCLI("doctor", "--bpffs", node.Dir),
+		"fix: name a writable directory":        node.TryCLI("doctor", "--state-dir", rig.Binary(t)+"/state"),
+		"0x3 is not a single bit fix: use one ": node.TryCLI("doctor", "--mark", "3"),
 	} {
 		rig.Equal(t, "exit code", result.Code, 1)
 		wantShown(t, result.Stdout, says)
@@ -55,7 +55,7 @@ func TestDoctorNamesTheMend(t *testing.T) {
 	rule := netlink.NewRule()
 	rule.Priority, rule.Table, rule.Mark, rule.Mask = 100, 100, 0x1000, new(uint32(0xf000))
 	rig.Check(t, node.Do(func() error { return netlink.RuleAdd(rule) }))
-	wantShown(t, node.CLI("doctor"), "warn mark 0x1000 is also used by ip rule 100 mend: run with a free bit")
+	wantShown(t, node.CLI("doctor"), "warn mark 0x1000 is also used by ip rule 100 fix: run with a free bit")
 	wantShown(t, node.CLI("doctor", "--mark", "0x10000"), "ok mark")
 }
 
@@ -81,7 +81,7 @@ func TestDoctorInAPodLooksAtTheNodeAndAtASelectedPod(t *testing.T) {
 	report := own.Spawn(doctor).Success()
 
 	wantShown(t, report, fmt.Sprintf("looked at the node's (%d), that of function shop/web (%d)", node.Inode(), app.Host.Inode()))
-	wantShown(t, report, "0x1000 is also used by ip rule 100, ip rule 200 in function shop/web mend:")
+	wantShown(t, report, "0x1000 is also used by ip rule 100, ip rule 200 in function shop/web fix:")
 	wantShown(t, report, "ok cgroup hooks balance (id ")
 	wantShown(t, report, ") on eth0; the agent keeps its own first")
 	wantShown(t, report, "ok service mesh Linkerd in function shop/web;")

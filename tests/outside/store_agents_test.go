@@ -129,7 +129,7 @@ func TestStoreGivesThreeNodesOneBudget(t *testing.T) {
 func TestStoreFailuresFailNoRequest(t *testing.T) {
 	t.Parallel()
 	type step = func(*redis)
-	for name, fault := range map[string]struct{ inject, mend step }{
+	for name, fault := range map[string]struct{ inject, fix step }{
 		"killed": {func(r *redis) { r.Kill() }, (*redis).start},
 		"frozen": {func(r *redis) { r.Signal(syscall.SIGSTOP) }, func(r *redis) { r.Signal(syscall.SIGCONT) }},
 		"out of memory": {
@@ -177,14 +177,14 @@ func TestStoreFailuresFailNoRequest(t *testing.T) {
 			}
 
 			fault.inject(r)
-			if fault.mend != nil {
+			if fault.fix != nil {
 				spend()
 				f.awaitStore(0)
 				rig.Equal(t, "admitted by each node alone", spent, [3]int{fleetLocal, fleetLocal, fleetLocal})
 				if status := f.storeStatus(0); status.Up || status.Error == "" {
 					t.Errorf("status = %+v", status)
 				}
-				fault.mend(r)
+				fault.fix(r)
 			}
 			f.awaitSharing()
 			spend()

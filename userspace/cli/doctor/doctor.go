@@ -42,17 +42,17 @@ type Finding struct {
 	Check  string `json:"check"`
 	Result Result `json:"result"`
 	Detail string `json:"detail"`
-	Mend   string `json:"mend,omitempty"`
+	Fix    string `json:"mend,omitempty"`
 }
 
 func ok(format string, args ...any) Finding {
 	return Finding{Result: OK, Detail: fmt.Sprintf(format, args...)}
 }
 
-// failed takes an error that names its mend after a semicolon, as ours do.
+// failed takes an error that names its fix after a semicolon, as ours do.
 func failed(err error) Finding {
-	detail, mend, _ := strings.Cut(err.Error(), "; ")
-	return Finding{Result: Fail, Detail: detail, Mend: mend}
+	detail, fix, _ := strings.Cut(err.Error(), "; ")
+	return Finding{Result: Fail, Detail: detail, Fix: fix}
 }
 
 // Examine runs every check.

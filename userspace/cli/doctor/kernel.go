@@ -85,7 +85,7 @@ func checkDiagnostics(Options) Finding {
 		return Finding{
 			Result: Warn,
 			Detail: fmt.Sprintf("%v, so status, trace and traces: received know less", err),
-			Mend:   "load the module: modprobe tcp_diag",
+			Fix:    "load the module: modprobe tcp_diag",
 		}
 	}
 	return ok("sockets can be listed")

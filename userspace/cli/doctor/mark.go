@@ -40,17 +40,17 @@ func checkMark(mark uint32, places []place) Finding {
 		return clashes, errors.Join(err1, err2)
 	})
 	if len(clashes) > 0 {
-		mend := "every bit is in use: give --mark one that local TCP traffic never carries"
+		fix := "every bit is in use: give --mark one that local TCP traffic never carries"
 		if taken != math.MaxUint32 {
-			mend = fmt.Sprintf("run with a free bit, such as --mark %#x", 1<<(bits.Len32(^taken)-1))
+			fix = fmt.Sprintf("run with a free bit, such as --mark %#x", 1<<(bits.Len32(^taken)-1))
 		}
-		return Finding{Result: Warn, Detail: fmt.Sprintf("%#x is also used by %s", mark, some(clashes)), Mend: mend}
+		return Finding{Result: Warn, Detail: fmt.Sprintf("%#x is also used by %s", mark, some(clashes)), Fix: fix}
 	}
 	if err != nil {
 		return Finding{
 			Result: Warn,
 			Detail: fmt.Sprintf("some rules cannot be read: %v", err),
-			Mend:   fmt.Sprintf("look for the mark %#x in 'ip rule' and 'nft list ruleset'", mark),
+			Fix:    fmt.Sprintf("look for the mark %#x in 'ip rule' and 'nft list ruleset'", mark),
 		}
 	}
 	return ok("no other routing or nftables rule uses %#x", mark)

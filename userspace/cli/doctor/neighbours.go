@@ -34,7 +34,7 @@ func checkInterfaces(places []place) Finding {
 	found, err := survey(places, loader.ForeignTC)
 	switch {
 	case err != nil:
-		return Finding{Result: Warn, Detail: err.Error(), Mend: "look at them with 'bpftool net'"}
+		return Finding{Result: Warn, Detail: err.Error(), Fix: "look at them with 'bpftool net'"}
 	case len(found) > 0:
 		return ok("shared with %s; the agent keeps its own first, or status says that it cannot", some(found))
 	}
