@@ -186,6 +186,7 @@ func (a *agent) announce(previous *upgrade.Predecessor) {
 	a.savePolicies()
 	a.succession, a.alone = a.newSuccession(), make(chan struct{})
 	a.register()
+	a.resumeBlocks()
 
 	if err := errors.Join(a.commandSocket.Publish(), a.takeoverSocket.Publish()); err != nil {
 		a.Logger.Error("commands and successors cannot reach this agent; it guards all the same", "error", err)

@@ -65,6 +65,16 @@ func (a *agent) loadOrders() {
 	a.setBlocks()
 }
 
+// resumeBlocks cuts what the blocked functions have opened while no agent ran. It must
+// come before the agent is ready, or it would cut calls that are owed a 429.
+func (a *agent) resumeBlocks() {
+	a.desk.Lock()
+	defer a.desk.Unlock()
+	if _, err := a.enforceBlocks(); err != nil {
+		a.Logger.Warn("cannot carry out all blocks and resets", "error", err)
+	}
+}
+
 // saveOrders keeps the book for the next agent.
 func (a *agent) saveOrders() error {
 	encoded := a.desk.book.Encode()
