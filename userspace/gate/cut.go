@@ -55,13 +55,17 @@ func (g *Gate) cut(of []functions.Function, choose func(openConnections) ([]sock
 		}
 	}
 	delete(members, g.Datapath.OwnCgroup())
-	modes := map[uint64]loader.Mode{}
-	for _, slot := range g.Datapath.UsedSlots() {
-		modes[slot.Socket()] = slot.Mode()
-	}
 
 	var errs []error
 	for ns, outbound := range outboundByNamespace(g.namespaces.Scan(of), &errs) {
+		if len(outbound) == 0 {
+			continue
+		}
+		// The slots are read after the sockets, or a new connection would seem to have none.
+		modes := map[uint64]loader.Mode{}
+		for _, slot := range g.Datapath.UsedSlots() {
+			modes[slot.Socket()] = slot.Mode()
+		}
 		open := openConnections{members: members, modes: modes}
 		open.sockets = slices.DeleteFunc(outbound, func(s sockets.Socket) bool {
 			member, ours := members[s.Cgroup]

@@ -46,7 +46,11 @@ func (g *Gate) ReviewUnread(before []functions.Function, serverOf TLSServer) (cu
 				to = server{s.Remote.Addr().String(), httpsPort}
 			}
 			change := policyChange{earlier[s.Cgroup], open.members[s.Cgroup].Policy}
-			if to.name != "" && change.cuts(to.name, to.port, open.modes[s.Cookie] == loader.Relayed) {
+			mode, slotted := open.modes[s.Cookie]
+			if !slotted {
+				mode = loader.Free
+			}
+			if to.name != "" && change.cuts(to.name, to.port, mode) {
 				doomed = append(doomed, s)
 			}
 		}
@@ -71,9 +75,9 @@ func mayCut(p *policy.Policy) bool {
 type policyChange struct{ was, now *policy.Policy }
 
 // cuts reports whether the change ends a TLS connection to a server.
-func (c policyChange) cuts(name string, port uint16, relayed bool) bool {
-	if relayed && cmp.Or(c.was, c.now).Inspects(name) {
-		return false // it is being read, so its next request meets the new policy
+func (c policyChange) cuts(name string, port uint16, mode loader.Mode) bool {
+	if (mode == loader.Relayed || mode == loader.Holding) && cmp.Or(c.was, c.now).Inspects(name) {
+		return false // it is being read, or is about to be, so its next request meets the new policy
 	}
 	enforced := c.was != nil && !c.was.Observe
 	if c.now.Inspects(name) {
