@@ -52,8 +52,8 @@ func (s *service) over(now time.Time) bool {
 // which then inherits nothing, in three cases:
 //
 //   - It is being served. A health probe is excused for probeTime, or it would take all the
-//     calls that a busy function makes meanwhile. So is what may be one, for as long as there
-//     are no more calls than traced requests.
+//     calls that a busy function makes meanwhile. What may be one is also excused, however
+//     long it takes, while there are no more calls than traced requests.
 //   - It has not had one call yet, however long ago it was answered.
 //   - It was itself a call, it came within causeTime, and this call goes to a function too.
 //     An honest call often comes first and settles the case above, and a loop would live on.
@@ -106,7 +106,7 @@ func (v *serving) beginUntraced(s *service, r *request, links *links) {
 
 // excuses reports whether an untraced request is taken to have made no calls.
 func (v *serving) excuses(s *service, now time.Time) bool {
-	return now.Sub(s.began) < probeTime && (s.probe || s.mayProbe && v.surplus <= s.surplus)
+	return s.probe && now.Sub(s.began) < probeTime || s.mayProbe && v.surplus <= s.surplus
 }
 
 func (v *serving) listOf(s *service) *list.List {
@@ -141,7 +141,7 @@ func (v *serving) mergeOldDebts(now time.Time) {
 
 // answered ends a request whose whole response has been seen.
 func (v *serving) answered(s *service, now time.Time) {
-	if !s.probe && v.excuses(s, now) && !slices.Contains(v.probes[:], s.target) {
+	if !s.probe && now.Sub(s.began) < probeTime && v.excuses(s, now) && !slices.Contains(v.probes[:], s.target) {
 		v.probes[v.nextProbe], v.nextProbe = s.target, (v.nextProbe+1)%len(v.probes)
 	}
 	v.end(s)

@@ -184,6 +184,19 @@ func TestAnUnknownProbeIsExcusedWhileTracedRequestsExplainTheCalls(t *testing.T)
 	s.call("/api")
 }
 
+func TestAProbeThatWaitsBehindUsersTakesOneCall(t *testing.T) {
+	for _, target := range []string{"/healthz", "/status"} {
+		s := newServer(t)
+		s.visit(head(1) + head(2) + head(3))
+		s.visit(untraced(target))
+		s.call("/api")
+		s.wait(2 * probeTime)
+		s.call("/api", 1, 2, 3)
+		s.call("/api", 1, 2, 3)
+		s.call("/api") // no user explains this one
+	}
+}
+
 func TestALoopInheritsNothingWhenAnHonestCallComesFirst(t *testing.T) {
 	s := newServer(t)
 	s.call("/functions/v1/self")
