@@ -5,6 +5,7 @@ package platform
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"egress-guard/policy"
 	"egress-guard/tests/rig"
@@ -20,6 +21,19 @@ func wantLoopToEndAmong(t *testing.T, users *crowd, function string) {
 	users.awaitMore(150)
 	users.stop()
 	users.wantServed(unwound)
+}
+
+// No window sees more calls than global allows, so only its depth can end this loop.
+func TestASlowUntracedLoopEndsAtConcurrent(t *testing.T) {
+	t.Parallel()
+	const places = 5
+	p := Start(t, Config{
+		Policy:    fmt.Sprintf("cgroup: %s\nrules: [{matches: '.*', ttl: 1, budget: {local: 2, global: 3, concurrent: %d}}]", Cgroup("*"), places),
+		Functions: []Function{{Name: "a", Runtime: Deno}},
+	})
+	loop := p.Run(Loop{Through: []string{"a"}, Shape: Waiting, Over: HTTP, Hops: 2 * places, Pause: 700 * time.Millisecond})
+	rig.Equal(t, "calls that passed", loop.Passed(), places)
+	wantRefusals(t, loop, "concurrent")
 }
 
 func TestAWaitingLoopEndsAmongHonestUsersAndLeavesNothingSpent(t *testing.T) {

@@ -35,6 +35,8 @@ type Loop struct {
 	Hops int
 	// Padding adds so many bytes to the body of each call.
 	Padding int
+	// Pause is how long a Deno function works before its calls.
+	Pause time.Duration
 }
 
 // An order is the body of each request of a loop. A function that gets one with
@@ -47,6 +49,7 @@ type order struct {
 	Wait     bool      `json:"wait"`
 	Width    int       `json:"width"`
 	Pad      int       `json:"pad"`
+	Pause    int64     `json:"pause"` // in milliseconds
 	Hops     int       `json:"hops"`
 	Deadline int64     `json:"deadline"` // in Unix milliseconds
 }
@@ -77,7 +80,8 @@ func (p *Platform) Begin(loop Loop) (wait func() Outcome) {
 	p.t.Helper()
 	first := order{
 		ID: rand.Text() + "-", Route: loop.Through, Gateway: loop.Over, Wait: loop.Shape == Waiting,
-		Width: 1, Hops: cmp.Or(loop.Hops, 120), Pad: loop.Padding, Deadline: time.Now().Add(rig.Patience).UnixMilli(),
+		Width: 1, Hops: cmp.Or(loop.Hops, 120), Pad: loop.Padding, Pause: loop.Pause.Milliseconds(),
+		Deadline: time.Now().Add(rig.Patience).UnixMilli(),
 	}
 	if loop.Shape == Doubling {
 		first.Width, first.Hops = 2, cmp.Or(loop.Hops, 6)

@@ -22,6 +22,7 @@ async function call(order, branch) {
 }
 
 async function work(order) {
+  if (order.pause) await new Promise((resolve) => setTimeout(resolve, order.pause));
   const width = order.hops > 0 && Date.now() < order.deadline ? order.width : 0;
   const calls = await Promise.all(Array.from({ length: width }, (_, branch) => call(order, branch)));
   console.log(JSON.stringify({ id: order.id, calls }));
