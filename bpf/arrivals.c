@@ -313,7 +313,9 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 	__u64 arrivals = s->function->arrivals, now = bpf_ktime_get_coarse_ns();
 	bool news = d->arrivals != arrivals;
 	bool begins = news && !s->owner.ignores && !expects_calls(s);
+	const struct endpoint *asked;
 	struct send *send;
+	__u64 socket;
 
 	if (!news && d->bytes < WORTH_REPORTING && now - d->reported_at < SECOND)
 		return;
@@ -322,6 +324,11 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 	send->event = (struct event){.kind = EVENT_SEND, .function = s->owner.function, .cgroup = bpf_skb_cgroup_id(skb)};
 	send->bytes = d->bytes;
 	read_dialled(skb, s->sk, &send->event.tuple);
+	socket = bpf_get_socket_cookie(skb);
+	if ((asked = bpf_map_lookup_elem(&balanced, &socket))) {
+		send->event.tuple.dst = asked->address;
+		send->event.tuple.dport = asked->port;
+	}
 	send->tunnelled = d->tunnelled;
 	send->name_length = d->name_length;
 	bpf_probe_read_kernel(send->name, sizeof(send->name), d->name);

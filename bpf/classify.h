@@ -6,6 +6,7 @@
 
 #include <stdbool.h>
 
+#include "dialled.h"
 #include "maps.h"
 #include "packet.h"
 
@@ -93,13 +94,16 @@ static __always_inline bool is_covered(struct __sk_buff *skb, __u64 netns)
 }
 
 // Reports whether another container of the sender's pod listens at the address
-// that was dialled.
+// that was dialled, and the packet goes there. A mesh sends it to its proxy instead.
 static __always_inline bool to_sibling(struct __sk_buff *skb, const struct standing *s, const struct tuple *dialled)
 {
 	struct bpf_sock *sk, *full;
+	struct packet p = {};
 	bool sibling = false;
 
 	if (!(s->selection->flags & SELECTION_CONTAINER) || skb->ifindex != LOOPBACK_IFINDEX)
+		return false;
+	if (!parse_tcp(skb, 0, &p) || !same_endpoint(&(struct endpoint){p.tuple.dst, p.tuple.dport}, &dialled->dst, dialled->dport))
 		return false;
 	sk = listener_at(skb, &dialled->dst, dialled->dport);
 	if (!sk)

@@ -22,6 +22,11 @@ struct tuple {
 	__u16 sport, dport;
 };
 
+struct endpoint {
+	struct address address;
+	__u32 port;
+};
+
 struct device_key {
 	__u64 netns, ifindex;
 };
@@ -34,3 +39,14 @@ struct {
 	__type(key, struct device_key);
 	__type(value, __u8);
 } covered SEC(".maps");
+
+// What connect() was given, by the cookie of each function's socket to which a socket
+// load balancer gave another address.
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 1 << 17);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(pinning, LIBBPF_PIN_BY_NAME);
+	__type(key, __u64);
+	__type(value, struct endpoint);
+} balanced SEC(".maps");

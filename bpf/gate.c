@@ -3,6 +3,7 @@
 // Holds the requests of functions until the agent has charged them. The two ends
 // of a connection talk to each other. In the order in which it meets the programs:
 //
+//   on_dial      notes its address, if a socket load balancer is about to change that
 //   on_connect   refuses it if it is one too many, or if no agent runs under deny
 //   on_egress    decides whether it is guarded, and gives it a slot
 //   on_transmit  passes what the slot allows, and brings the rest to the agent

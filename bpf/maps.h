@@ -85,6 +85,9 @@ struct flow {
 	__u64 socket, netns;
 	__u32 slot;
 	enum flow_state state;
+	struct endpoint asked; // what connect() was given
+	__u16 asked_early;     // on_dial has noted that, and on_connect has yet to run
+	__u16 published;       // it is in `balanced`
 };
 
 enum mode {
@@ -175,6 +178,7 @@ struct record {
 	__u32 ifindex, mark, priority;
 	__u16 link_header, gso_size;
 	struct tuple dialled; // as the socket knows it, before any NAT
+	struct endpoint asked; // as the function knows it, if a balancer has changed that
 	struct tcp_state tcp;
 };
 

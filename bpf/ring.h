@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include "dialled.h"
 #include "kernel.h"
 #include "maps.h"
 #include "packet.h"
@@ -144,6 +145,9 @@ static __always_inline bool report(struct __sk_buff *skb, const struct connectio
 	record->link_header = p->network;
 	record->gso_size = skb->gso_segs > 1 ? skb->gso_size : 0;
 	read_dialled(skb, c->sk, &record->dialled);
+	record->asked = c->flow->asked;
+	if (!c->flow->published)
+		record->asked.port = 0;
 	record->tcp = (struct tcp_state){
 		.snd_una = tp->snd_una,
 		.rcv_nxt = received,

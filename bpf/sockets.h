@@ -8,6 +8,7 @@
 #include <linux/errno.h>
 
 #include "classify.h"
+#include "mesh.h"
 #include "slots.h"
 
 #define SOCK_STREAM 1
@@ -33,14 +34,16 @@ static __always_inline int refuse_with(int errno)
 static __always_inline int on_connect(struct bpf_sock_addr *ctx, struct address dst)
 {
 	struct standing s = {};
+	struct endpoint asked;
 	bool attended;
 
 	if (ctx->type != SOCK_STREAM || !classify(NULL, false, &s))
 		return ALLOW;
+	asked = note_asked(ctx, dst, false);
 	attended = agent_alive() && guardable(bpf_get_netns_cookie(ctx), dst);
 	if (attended ? has_room(s.selection->function) : !(s.selection->flags & SELECTION_DENY))
 		return ALLOW;
-	if (!guarded(s.selection, dst, bpf_ntohs(ctx->user_port)))
+	if (!guarded(s.selection, asked.address, asked.port))
 		return ALLOW;
 
 	if (attended)
@@ -60,6 +63,40 @@ SEC("cgroup/connect6")
 int on_connect6(struct bpf_sock_addr *ctx)
 {
 	return on_connect(ctx, ADDRESS(ctx->user_ip6));
+}
+
+// Attached below the root, where a socket load balancer runs before on_connect.
+static __always_inline int on_dial(struct bpf_sock_addr *ctx, struct address dst)
+{
+	struct standing s = {};
+
+	if (ctx->type == SOCK_STREAM && classify(NULL, false, &s))
+		note_asked(ctx, dst, true);
+	return ALLOW;
+}
+
+SEC("cgroup/connect4")
+int on_dial4(struct bpf_sock_addr *ctx)
+{
+	return on_dial(ctx, mapped(ctx->user_ip4));
+}
+
+SEC("cgroup/connect6")
+int on_dial6(struct bpf_sock_addr *ctx)
+{
+	return on_dial(ctx, ADDRESS(ctx->user_ip6));
+}
+
+// Reports whether a connection is a call that its policy guards. A Service is called
+// even if its balancer has chosen the caller's own pod.
+static __always_inline bool is_call(struct __sk_buff *skb, const struct standing *s, const struct flow *flow, const struct tuple *own)
+{
+	struct endpoint to = {own->dst, own->dport};
+	bool rewritten = is_balanced(flow, own);
+
+	if (rewritten)
+		to = flow->asked;
+	return guarded(s->selection, to.address, to.port) && (rewritten || !to_sibling(skb, s, own));
 }
 
 // Settles a function's SYN whose connection cannot be guarded.
@@ -86,13 +123,16 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 	c->slot = NULL;
 	if (c->flow)
 		c->flow->state = FLOW_UNGUARDED;
-	if (!classify(skb, true, &s))
+	withdraw_asked(c->flow);
+	if (!classify(skb, true, &s) || from_mesh_proxy(skb, c->sk, &s))
 		return ALLOW;
 
 	read_dialled(skb, c->sk, &dialled);
+	if (is_balanced(c->flow, &dialled) && !is_mptcp(c->tp)) // a subflow never meets on_release
+		publish_asked(skb, c->flow);
 	alive = agent_alive();
 	unclassified = s.unclassified && alive;
-	if (!unclassified && (!guarded(s.selection, dialled.dst, dialled.dport) || to_sibling(skb, &s, &dialled)))
+	if (!unclassified && !is_call(skb, &s, c->flow, &dialled))
 		return ALLOW;
 	if (!alive) {
 		if (c->flow && s.selection->flags & SELECTION_DENY)
@@ -197,9 +237,9 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	if (alive ? s.unclassified : !(s.selection->flags & SELECTION_DENY))
 		return ALLOW;
 	read_dialled(skb, c->sk, &dialled);
-	if (!guarded(s.selection, dialled.dst, dialled.dport) || link_local(p.tuple.dst) || is_mptcp(c->tp))
+	if (!is_call(skb, &s, c->flow, &dialled) || link_local(p.tuple.dst) || is_mptcp(c->tp))
 		return ALLOW;
-	if (was_accepted(skb, &dialled) || to_sibling(skb, &s, &dialled))
+	if (was_accepted(skb, &dialled) || from_mesh_proxy(skb, c->sk, &s))
 		return ALLOW;
 	netns = netns_of(skb);
 	if (alive && !guardable(netns, p.tuple.dst))
@@ -284,6 +324,7 @@ int on_release(struct bpf_sock *sk)
 	struct flow *flow = bpf_sk_storage_get(&sockets, sk, NULL, 0);
 	struct slot *slot = slot_of(flow);
 
+	withdraw_asked(flow);
 	if (!slot)
 		return ALLOW;
 	// A socket that was reset after a request was held may never send it again, but

@@ -37,9 +37,10 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 	var options ebpf.CollectionOptions
 	if d == nil {
 		spec.Maps[arrivalsMapDialogues].Pinning = ebpf.PinNone
+		spec.Maps[arrivalsMapBalanced].Pinning = ebpf.PinNone
 	} else {
 		options.Maps.PinPath = d.state.pins()
-		options.MapReplacements = map[string]*ebpf.Map{arrivalsMapCovered: d.objects.Covered}
+		options.MapReplacements = map[string]*ebpf.Map{arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced}
 	}
 	a := &Arrivals{}
 	if err := spec.LoadAndAssign(&a.objects, &options); err != nil {

@@ -43,6 +43,15 @@ type arrivalsDialogue struct {
 	_          [7]byte
 }
 
+type arrivalsEndpoint struct {
+	_       structs.HostLayout
+	Address struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+	Port uint32
+}
+
 type arrivalsEvent struct {
 	_        structs.HostLayout
 	Kind     arrivalsEventKind
@@ -162,6 +171,7 @@ const (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	arrivalsMapBalanced     = "balanced"
 	arrivalsMapControls     = "controls"
 	arrivalsMapCovered      = "covered"
 	arrivalsMapDialogues    = "dialogues"
@@ -224,6 +234,7 @@ type arrivalsProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type arrivalsMapSpecs struct {
+	Balanced  *ebpf.MapSpec `ebpf:"balanced"`
 	Controls  *ebpf.MapSpec `ebpf:"controls"`
 	Covered   *ebpf.MapSpec `ebpf:"covered"`
 	Dialogues *ebpf.MapSpec `ebpf:"dialogues"`
@@ -260,6 +271,7 @@ func (o *arrivalsObjects) Close() error {
 //
 // It can be passed to loadArrivalsObjects or ebpf.CollectionSpec.LoadAndAssign.
 type arrivalsMaps struct {
+	Balanced  *ebpf.Map `ebpf:"balanced"`
 	Controls  *ebpf.Map `ebpf:"controls"`
 	Covered   *ebpf.Map `ebpf:"covered"`
 	Dialogues *ebpf.Map `ebpf:"dialogues"`
@@ -272,6 +284,7 @@ type arrivalsMaps struct {
 
 func (m *arrivalsMaps) Close() error {
 	return _ArrivalsClose(
+		m.Balanced,
 		m.Controls,
 		m.Covered,
 		m.Dialogues,

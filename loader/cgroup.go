@@ -21,6 +21,8 @@ var cgroupHooks = map[ebpf.AttachType]string{
 	ebpf.AttachCgroupInetSockRelease: "sock_release",
 }
 
+var connectHooks = []ebpf.AttachType{ebpf.AttachCGroupInet4Connect, ebpf.AttachCGroupInet6Connect}
+
 func attachCgroup(dir string, attach ebpf.AttachType, program *ebpf.Program) (link.Link, error) {
 	if err := checkShared(dir, attach); err != nil {
 		return nil, err
@@ -83,7 +85,7 @@ func queryCgroup(dir string, attach ebpf.AttachType) (_ []ebpf.ProgramID, flags 
 // Balancers names the other programs that see each connect() at a cgroup. A socket
 // load balancer, such as Cilium's or Calico's, changes the address there.
 func Balancers(dir string) (names []string) {
-	for _, attach := range []ebpf.AttachType{ebpf.AttachCGroupInet4Connect, ebpf.AttachCGroupInet6Connect} {
+	for _, attach := range connectHooks {
 		programs, _, _ := queryCgroup(dir, attach)
 		for _, id := range programs {
 			if name := programName(id); !isOurs(name) {

@@ -53,12 +53,21 @@ type gateEndKey struct {
 	Unused uint32
 }
 
+type gateEndpoint struct {
+	_       structs.HostLayout
+	Address gateAddress
+	Port    uint32
+}
+
 type gateFlow struct {
-	_      structs.HostLayout
-	Socket uint64
-	Netns  uint64
-	Slot   uint32
-	State  uint32
+	_          structs.HostLayout
+	Socket     uint64
+	Netns      uint64
+	Slot       uint32
+	State      uint32
+	Asked      gateEndpoint
+	AskedEarly uint16
+	Published  uint16
 }
 
 type gateGlobals struct {
@@ -118,6 +127,7 @@ type gateRecord struct {
 	LinkHeader uint16
 	GsoSize    uint16
 	Dialled    gateTuple
+	Asked      gateEndpoint
 	Tcp        struct {
 		_           structs.HostLayout
 		SndUna      uint32
@@ -133,7 +143,6 @@ type gateRecord struct {
 		State       uint8
 		_           [2]byte
 	}
-	_ [4]byte
 }
 
 type gateRecordKind uint32
@@ -262,6 +271,7 @@ const (
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	gateMapAgents              = "agents"
+	gateMapBalanced            = "balanced"
 	gateMapBeacon              = "beacon"
 	gateMapCgroups             = "cgroups"
 	gateMapCovered             = "covered"
@@ -280,6 +290,8 @@ const (
 	gateProgFindOwnCgroup      = "find_own_cgroup"
 	gateProgOnConnect4         = "on_connect4"
 	gateProgOnConnect6         = "on_connect6"
+	gateProgOnDial4            = "on_dial4"
+	gateProgOnDial6            = "on_dial6"
 	gateProgOnEgress           = "on_egress"
 	gateProgOnIngress          = "on_ingress"
 	gateProgOnReceiveEthernet  = "on_receive_ethernet"
@@ -342,6 +354,8 @@ type gateProgramSpecs struct {
 	FindOwnCgroup      *ebpf.ProgramSpec `ebpf:"find_own_cgroup"`
 	OnConnect4         *ebpf.ProgramSpec `ebpf:"on_connect4"`
 	OnConnect6         *ebpf.ProgramSpec `ebpf:"on_connect6"`
+	OnDial4            *ebpf.ProgramSpec `ebpf:"on_dial4"`
+	OnDial6            *ebpf.ProgramSpec `ebpf:"on_dial6"`
 	OnEgress           *ebpf.ProgramSpec `ebpf:"on_egress"`
 	OnIngress          *ebpf.ProgramSpec `ebpf:"on_ingress"`
 	OnReceiveEthernet  *ebpf.ProgramSpec `ebpf:"on_receive_ethernet"`
@@ -358,6 +372,7 @@ type gateProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type gateMapSpecs struct {
 	Agents       *ebpf.MapSpec `ebpf:"agents"`
+	Balanced     *ebpf.MapSpec `ebpf:"balanced"`
 	Beacon       *ebpf.MapSpec `ebpf:"beacon"`
 	Cgroups      *ebpf.MapSpec `ebpf:"cgroups"`
 	Covered      *ebpf.MapSpec `ebpf:"covered"`
@@ -408,6 +423,7 @@ func (o *gateObjects) Close() error {
 // It can be passed to loadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type gateMaps struct {
 	Agents       *ebpf.Map `ebpf:"agents"`
+	Balanced     *ebpf.Map `ebpf:"balanced"`
 	Beacon       *ebpf.Map `ebpf:"beacon"`
 	Cgroups      *ebpf.Map `ebpf:"cgroups"`
 	Covered      *ebpf.Map `ebpf:"covered"`
@@ -428,6 +444,7 @@ type gateMaps struct {
 func (m *gateMaps) Close() error {
 	return _GateClose(
 		m.Agents,
+		m.Balanced,
 		m.Beacon,
 		m.Cgroups,
 		m.Covered,
@@ -465,6 +482,8 @@ type gatePrograms struct {
 	FindOwnCgroup      *ebpf.Program `ebpf:"find_own_cgroup"`
 	OnConnect4         *ebpf.Program `ebpf:"on_connect4"`
 	OnConnect6         *ebpf.Program `ebpf:"on_connect6"`
+	OnDial4            *ebpf.Program `ebpf:"on_dial4"`
+	OnDial6            *ebpf.Program `ebpf:"on_dial6"`
 	OnEgress           *ebpf.Program `ebpf:"on_egress"`
 	OnIngress          *ebpf.Program `ebpf:"on_ingress"`
 	OnReceiveEthernet  *ebpf.Program `ebpf:"on_receive_ethernet"`
@@ -481,6 +500,8 @@ func (p *gatePrograms) Close() error {
 		p.FindOwnCgroup,
 		p.OnConnect4,
 		p.OnConnect6,
+		p.OnDial4,
+		p.OnDial6,
 		p.OnEgress,
 		p.OnIngress,
 		p.OnReceiveEthernet,

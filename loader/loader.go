@@ -54,6 +54,8 @@ type Datapath struct {
 	filters map[string]*filter // by content
 	lastID  uint32
 	entries map[uint64]entry // by cgroup id
+	// balancedRoot is the cgroup root, if another program sees connect() there before ours.
+	balancedRoot string
 }
 
 // Load loads the programs, sharing the pinned maps with any agent before it.
@@ -145,7 +147,12 @@ func (d *Datapath) lightBeacon() error {
 
 // Retire makes these programs act as if the agent had died: new requests pass or
 // are refused, as onAgentDown says. Relayed connections go on.
-func (d *Datapath) Retire() { _ = d.beacon.Close() }
+func (d *Datapath) Retire() {
+	_ = d.beacon.Close()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.balancedRoot = "" // a new cgroup gets a successor's programs
+}
 
 // SetUnguardable has the connections in a namespace that cause affects treated as
 // if no agent ran, instead of having their SYNs held. A nil cause ends that.

@@ -3,6 +3,7 @@ package loader
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -43,10 +44,20 @@ type Record struct {
 	TCP                   TCP
 
 	dialled gateTuple
+	asked   gateEndpoint
 }
 
 // Dialled returns the connection as the function's socket knows it, before any NAT.
 func (r *Record) Dialled() Tuple { return fromTuple(r.dialled) }
+
+// Asked returns the address that the function gave to connect(). A socket load
+// balancer may have given the socket another.
+func (r *Record) Asked() netip.AddrPort {
+	if r.asked.Port != 0 {
+		return fromEndpoint(r.asked)
+	}
+	return r.Dialled().Dst
+}
 
 // TCP is the state of the function's socket when a record was made.
 type TCP struct {
@@ -108,7 +119,7 @@ func (r *Record) decode(sample []byte) bool {
 	raw := (*gateRecord)(unsafe.Pointer(&sample[:headerSize][0]))
 	tcp := &raw.Tcp
 	*r = Record{
-		Kind: Kind(raw.Kind), Socket: raw.Socket, Cgroup: raw.Cgroup, Netns: raw.Netns, Slot: raw.Slot, dialled: raw.Dialled,
+		Kind: Kind(raw.Kind), Socket: raw.Socket, Cgroup: raw.Cgroup, Netns: raw.Netns, Slot: raw.Slot, dialled: raw.Dialled, asked: raw.Asked,
 		TCP: TCP{
 			Acked: tcp.SndUna, Received: tcp.RcvNxt, SendWindow: tcp.SndWnd, ReceiveWindow: tcp.RcvWnd,
 			SendScale: tcp.SndWscale, ReceiveScale: tcp.RcvWscale, MSS: tcp.Mss, SACK: tcp.Sack != 0,

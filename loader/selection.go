@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"net/netip"
+	"os"
 
 	"github.com/cilium/ebpf"
 
@@ -57,6 +58,11 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 
 	old, known := d.entries[id]
 	err := errors.Join(err1, err2)
+	if !known && err == nil {
+		if dir, isChild := d.balancedChildren()[id]; isChild {
+			err = d.attachDial(id, dir)
+		}
+	}
 	if err == nil && (!known || old.value != next.value) {
 		err = d.objects.Cgroups.Put(id, &next.value)
 	}
@@ -74,6 +80,9 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 
 	old := d.entries[id]
 	delete(d.entries, id)
+	if d.balancedRoot != "" {
+		_ = os.RemoveAll(d.state.dialPin(id)) // otherwise the next agent does
+	}
 	return errors.Join(ignore(d.objects.Cgroups.Delete(id), ebpf.ErrKeyNotExist), d.release(old))
 }
 

@@ -188,7 +188,7 @@ func (d *Datapath) Attach(root string) error {
 			return fmt.Errorf("attach %s to %s: %w", hook.pin, root, err)
 		}
 	}
-	return d.state.unpin(func(version string) bool { return version != pinVersion })
+	return errors.Join(d.precedeBalancers(root), d.state.unpin(func(version string) bool { return version != pinVersion }))
 }
 
 // attachPinned may return a link to be closed along with an error.

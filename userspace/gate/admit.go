@@ -57,7 +57,9 @@ func (g *Gate) prepareWay(r *loader.Record) bool {
 	defer lease.Release()
 	// Only the kernel can tell whether a local call goes to another container.
 	way := r.Segment.Way.Interface
-	if r.Kind == loader.Unclassified && (!lease.Policy.Steers(r.Dialled().Dst) || lease.Container && way == loader.LoopbackIndex) {
+	_, goesTo := r.Segment.Ends()
+	local := way == loader.LoopbackIndex && goesTo == r.Asked() // and not to a mesh's proxy, or a Service
+	if r.Kind == loader.Unclassified && (!lease.Policy.Steers(r.Asked()) || lease.Container && local) {
 		return false
 	}
 

@@ -20,6 +20,9 @@ import (
 // opens each namespace anew, and holds no lock that a connection needs meanwhile.
 func (g *Gate) Unguarded(scanned []namespaces.Function) (map[string]int, error) {
 	outbound, err := outboundSocketsOf(scanned)
+	for i, sock := range outbound {
+		outbound[i].Remote = g.Datapath.Asked(sock.Cookie, sock.Remote)
+	}
 	return countUnguarded(scanned, outbound, g.guardedSockets(), g.Datapath.OwnCgroup()), err
 }
 

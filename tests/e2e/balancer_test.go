@@ -1,0 +1,68 @@
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"egress-guard/tests/rig"
+)
+
+func TestSkipAndOnlyApplyToWhatWasDialled(t *testing.T) {
+	t.Parallel()
+	for _, balancerFirst := range []bool{true, false} {
+		node := rig.NewNode(t)
+		remote := node.Remote()
+		api := remote.Serve(8080, nil)
+		web := []string{"10.96.0.1:80", "[fd00:96::1]:80"}
+		database, elsewhere := "10.96.0.2:5432", "10.97.0.1:80"
+		addBalancer := func() {
+			for service, backend := range map[string]string{web[0]: api.Addr, web[1]: api.Addr6, database: api.Addr, elsewhere: api.Addr} {
+				balance(t, node.Cgroup, netip.MustParseAddrPort(service), netip.MustParseAddrPort(backend))
+			}
+		}
+		node.Policy("only.yaml", rig.Policy("only", "/fn/only", twoEach, `only: {ports: [80], cidrs: [10.96.0.0/16, "fd00:96::/32"]}`))
+		node.Policy("skip.yaml", rig.Policy("skip", "/fn/skip", twoEach, "skip: {ports: [5432], cidrs: [10.97.0.0/16]}"))
+		node.MakeCgroup("/fn")
+		if balancerFirst {
+			addBalancer()
+		}
+		node.Start()
+		if !balancerFirst {
+			addBalancer()
+		}
+
+		only, skip := node.Container("/fn/only"), node.Container("/fn/skip")
+		for _, service := range web {
+			wantGuarded(t, only, "http://"+service)
+			wantGuarded(t, skip, "http://"+service)
+		}
+		for _, url := range []string{"http://" + database, "http://" + elsewhere} {
+			wantUnguarded(t, only, url)
+			wantUnguarded(t, skip, url)
+		}
+		wantUnguarded(t, only, api.URL)
+
+		// So does all else that asks whether a connection is guarded.
+		skipped, guarded := skip.Open(database), only.Open(web[0])
+		guarded.Get("/", rig.NewTrace())
+		rig.Equal(t, "unguarded connections", attachmentOf(t, node, "skip").UnguardedConnections, 0)
+		node.CLI("block", "skip")
+		node.CLI("block", "only")
+		_ = guarded.AwaitEnd()
+		rig.Equal(t, "a skipped connection after a block", skipped.Get("/", rig.Untraced).Status, 200)
+	}
+}
+
+func TestAServiceThatLeadsBackToThePodIsACall(t *testing.T) {
+	t.Parallel()
+	node := newKubeNode(t)
+	pod := node.pod("shop", "web", "burstable")
+	app := node.Container(fmt.Sprintf(containerd, pod, 1))
+	front := app.Sibling(fmt.Sprintf(containerd, pod, 2)).Serve(8012, nil)
+	balance(t, node.Cgroup, netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort(front.Addr))
+	node.Start(node.flags...)
+
+	wantGuarded(t, app, "http://10.96.0.1")
+	wantUnguarded(t, app, front.URL)
+}
