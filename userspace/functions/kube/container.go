@@ -3,6 +3,7 @@ package kube
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -33,7 +34,7 @@ func identify(procDir, dir, uid string) (id identity, starting bool) {
 		case command == "pause":
 			id.sandbox = len(pids) == 1
 			starting = false
-		case err == nil && !strings.HasPrefix(command, "runc"):
+		case err == nil && !isRuntime(procDir, pid, command):
 			starting = false
 		}
 	}
@@ -44,6 +45,14 @@ func identify(procDir, dir, uid string) (id identity, starting bool) {
 		}
 	}
 	return id, starting
+}
+
+// isRuntime reports whether a process is runc or crun. Each begins by running a sealed
+// copy of itself, under a command such as "exe" or "6", but keeps its arguments.
+func isRuntime(procDir, pid, command string) bool {
+	args, _ := os.ReadFile(filepath.Join(procDir, pid, "cmdline")) // the process may have exited since
+	program, _, _ := strings.Cut(string(args), "\x00")
+	return strings.HasPrefix(command, "runc") || slices.Contains([]string{"runc", "crun"}, filepath.Base(program))
 }
 
 // processes lists the processes in a cgroup and below it, where crun puts them.

@@ -133,6 +133,22 @@ func TestContainersAreNamedByTheirMounts(t *testing.T) {
 	})
 }
 
+func TestASlowRuntimeDoesNotUseUpTheWait(t *testing.T) {
+	for command, args := range map[string]string{"exe": "runc\x00init\x00", "6": "/usr/sbin/runc\x00init\x00", "3": "/usr/bin/crun\x00create\x00"} {
+		inBubble(t, func(n *node) {
+			set := policies(n.t, appOnly)
+			n.start().putPod("", "", "")
+			n.run(dirA, "10", command, "")
+			n.write("proc/10/cmdline", args)
+			n.expect(set, dirA, "container waiting")
+			pass(3 * maxWait)
+			n.run(dirA, "10", "job", "app")
+			pass(pollInterval)
+			n.expect(set, dirA, "shop/web container")
+		})
+	}
+}
+
 func TestNamelessContainerGoesUntilItsStatusComes(t *testing.T) {
 	inBubble(t, func(n *node) {
 		set := policies(n.t, "key: default\n"+wholePod, "key: app\npriority: 1\n"+appOnly)

@@ -22,6 +22,7 @@ type wait struct {
 	at       location
 	began    time.Time
 	deadline time.Time
+	starting bool // at the last look
 	over     bool
 }
 
@@ -46,9 +47,10 @@ func (p *Pods) advance(cgroup string, w *wait) bool {
 		w.over = p.pods[w.at.uid] != nil || !now.Before(w.deadline)
 		return w.over
 	}
-	var starting bool
-	w.identity, starting = identify(p.procDir, p.opts.CgroupRoot+cgroup, w.at.uid)
-	if starting && now.Sub(w.began) < maxStart {
+	// The wait counts from the first look after the start, however late that comes.
+	wasStarting := w.starting
+	w.identity, w.starting = identify(p.procDir, p.opts.CgroupRoot+cgroup, w.at.uid)
+	if (w.starting || wasStarting) && now.Sub(w.began) < maxStart {
 		w.deadline = now.Add(maxWait) // nothing can be held yet
 	}
 	w.over = w.name != "" || w.sandbox || !now.Before(w.deadline)
