@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -106,4 +107,27 @@ func TestAnExitDoesNotWaitForAFileThatNeverAnswers(t *testing.T) {
 		t.Errorf("it ended with %d", result.Code)
 	}
 	rig.Equal(t, "changes", before.Changes(node.State()), "")
+}
+
+func TestTheWatchdogIsFedByEachAgentInTurn(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	for _, name := range []string{"first", "successor"} {
+		path := filepath.Join(node.Dir, name)
+		systemd, err := net.ListenPacket("unixgram", path)
+		rig.Check(t, err)
+		t.Cleanup(func() { systemd.Close() })
+		rig.Check(t, systemd.SetDeadline(time.Now().Add(rig.Patience)))
+		cmd := node.Command("run")
+		cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+path)
+
+		node.LaunchCommand(cmd)
+
+		for _, want := range []string{"READY=1", "WATCHDOG=1", "WATCHDOG=1"} {
+			message := make([]byte, 100)
+			n, _, err := systemd.ReadFrom(message)
+			rig.Check(t, err)
+			rig.Equal(t, name+"'s message", string(message[:n]), want)
+		}
+	}
 }

@@ -11,7 +11,7 @@ fi
 unit=/run/vm/units/egress-guard.service
 policy=/etc/egress-guard/policies/checkout.yaml
 installed=/usr/local/bin/egress-guard
-trap '(($? == 0)) || { systemctl status --no-pager egress-guard; cat /run/agent.log; }' EXIT
+trap '(($? == 0)) || { systemctl status --no-pager egress-guard || true; cat /run/agent.log; }' EXIT
 
 expect() {
 	if [[ $2 != "$3" ]]; then
@@ -50,6 +50,9 @@ cp deploy/systemd/egress-guard.service "$unit"
 expect "systemd-analyze finds nothing" "$(SYSTEMD_UNIT_PATH=/run/vm/units systemd-analyze verify --man=no "$unit" 2>&1)" ""
 # There is no journal here, and the test wants time to look at the crashed state.
 printf '[Service]\nStandardOutput=append:/run/agent.log\nRestartSec=1h\n' >>"$unit"
+# Emulation may starve a healthy agent for seconds.
+watchdog=$((3 * $(sed -n 's/^WatchdogSec=//p' "$unit")))
+printf 'TimeoutStartSec=5min\nWatchdogSec=%s\nEnvironment=EGRESS_GUARD_STALL_TIMEOUT=%s\n' "$watchdog" "$watchdog" >>"$unit"
 systemctl daemon-reload
 
 systemctl start egress-guard
@@ -67,7 +70,15 @@ expect "a reload to a broken binary fails" "$(systemctl reload egress-guard 2>/d
 expect "and the agent goes on" "$(property ActiveState) $(property MainPID) $(calls 1)" "active $second 1 429"
 ln -sf /run/vm/bin/egress-guard "$installed"
 
-kill -9 "$second"
+sleep $((watchdog + 10))
+expect "a successor keeps the watchdog quiet" "$(property ActiveState) $(property MainPID)" "active $second"
+
+kill -STOP "$second"
+until [[ $(property SubState) == auto-restart ]]; do sleep 0.2; done
+expect "the watchdog ends a stalled agent" "$(property Result)" watchdog
+systemctl restart egress-guard
+
+kill -9 "$(property MainPID)"
 until [[ $(property SubState) == auto-restart ]]; do sleep 0.2; done
 expect "deny outlives a crash" "$(calls 1)" "1 000"
 systemctl restart egress-guard
