@@ -1,7 +1,8 @@
 //go:build soak
 
-// Package soak runs one agent for a long time under light traffic, reloads and
-// container churn, to show what grows slowly. Run it with "make soak".
+// Package soak has two long tests, which "make soak" runs side by side. One keeps an
+// agent under light traffic, reloads and container churn, to show what grows slowly.
+// The other brings about faults at random, to show that none harms the traffic.
 package soak
 
 import (
@@ -75,6 +76,7 @@ func abandon(t *testing.T, c *rig.Function, api *rig.Server, round int) {
 }
 
 func TestSoak(t *testing.T) {
+	t.Parallel()
 	if *duration < 30*time.Second {
 		t.Fatal("a soak of under 30s shows only the warm-up")
 	}
