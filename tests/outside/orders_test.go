@@ -147,6 +147,14 @@ func TestABlockResetsNewConnectionsThatAreNotHTTP(t *testing.T) {
 	rig.Equal(t, "bytes that reached the servers", delivered.Load(), 0)
 	rig.Check(t, talk(dial(skipped)))
 
+	// The agent has to stand in this one, since its first bytes could begin a request.
+	relayed := dial(remote.ServeTCP(7003, echo))
+	_, err = relayed.Write([]byte("GE"))
+	rig.Check(t, err)
+	_, err = io.ReadFull(relayed, make([]byte, 2))
+	rig.Check(t, err)
+	wantReset("a relayed connection", talk(relayed))
+
 	node.CLI("unblock", "a")
 	rig.Check(t, talk(dial(remote.ServeTCP(7004, echo))))
 }

@@ -8,7 +8,10 @@ import (
 	"egress-guard/userspace/wire/http1"
 )
 
-var errCutShort = errors.New("the client ended in the middle of a request line")
+var (
+	errCutShort = errors.New("the client ended in the middle of a request line")
+	errBlocked  = errors.New("the function is blocked")
+)
 
 // noRequest deals with data that does not begin with a whole head.
 func (s *session) noRequest(data []byte, err error) (int, error) {
@@ -39,8 +42,11 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 	return 0, nil
 }
 
-// notHTTP has data, and all that follows it, relayed.
+// notHTTP has data, and all that follows it, relayed. Only a block stops that.
 func (s *session) notHTTP(data []byte) (int, error) {
+	if s.conn.caller.Blocked() {
+		return 0, errBlocked
+	}
 	if s.established.Load() {
 		return s.relayRest(data)
 	}

@@ -48,6 +48,10 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 	c.caller.OffersTLS(authority, mayBeHTTP)
 	if !mayBeHTTP {
 		c.countOpaque()
+		if c.caller.Blocked() {
+			c.Abort()
+			return
+		}
 		stream.Relay(client, upstream)
 		return
 	}
