@@ -18,6 +18,7 @@ import (
 // through in vain, but never holds back one that matches.
 type matcher struct {
 	patterns []*regexp.Regexp // nil: matches every URL
+	steps    []int            // of each pattern's program
 	probes   []probe          // in the patterns' order
 }
 
@@ -59,7 +60,11 @@ func newMatcher(patterns []*regexp.Regexp) matcher {
 		} else if trimmed, err := regexp.Compile(tree.String()); err == nil {
 			pattern = trimmed
 		}
-		m.patterns = append(m.patterns, pattern)
+		steps := 0
+		if pattern != nil {
+			steps = len(program(pattern.String()).Inst)
+		}
+		m.patterns, m.steps = append(m.patterns, pattern), append(m.steps, steps)
 		ways[i] = requiredTrigrams(tree)
 		for _, t := range slices.Concat(ways[i]...) {
 			users[t]++
@@ -78,9 +83,10 @@ func newMatcher(patterns []*regexp.Regexp) matcher {
 }
 
 // first returns the index of the first pattern found in url, or -1.
-func (m *matcher) first(url []byte) int {
+// It leaves each pattern that passes the filter to search, and is not done if that is not.
+func (m *matcher) first(url []byte, search func(pattern *regexp.Regexp, steps int) (found, done bool)) (index int, done bool) {
 	if len(m.patterns) > 0 && m.patterns[0] == nil {
-		return 0
+		return 0, true
 	}
 	var present trigramSet
 	present.add(anyTrigram)
@@ -97,11 +103,16 @@ func (m *matcher) first(url []byte) int {
 			continue
 		}
 		tried = p.pattern
-		if pattern := m.patterns[tried]; pattern == nil || pattern.Match(url) {
-			return tried
+		if m.patterns[tried] == nil {
+			return tried, true
+		}
+		if found, done := search(m.patterns[tried], m.steps[tried]); !done {
+			return -1, false
+		} else if found {
+			return tried, true
 		}
 	}
-	return -1
+	return -1, true
 }
 
 // parseTree parses a pattern that is known to compile.

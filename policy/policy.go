@@ -137,10 +137,10 @@ func (p *Policy) SelectorLine() int { return p.selectorLines[0] }
 // Match returns the first rule whose pattern is found in url, or nil. It does
 // not allocate.
 func (p *Policy) Match(url []byte) *Rule {
-	if i := p.matcher.first(url); i >= 0 {
-		return &p.Rules[i]
-	}
-	return nil
+	rule, _ := p.ruleAt(p.matcher.first(url, func(pattern *regexp.Regexp, _ int) (found, done bool) {
+		return pattern.Match(url), true
+	}))
+	return rule
 }
 
 // Steers reports whether a connection to dst is guarded.

@@ -13,6 +13,7 @@ import (
 	"egress-guard/userspace/gate/arrivals"
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
+	"egress-guard/userspace/linux/memory"
 	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/proxy/ca"
 )
@@ -61,6 +62,11 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		deciding.OnRefusal, selecting.Pods = a.pods.Refused, a.pods
 	}
 
+	deciding.Memory = memory.NewPool()
+	limit := memory.NewLimit(deciding.Memory, a.Logger)
+	a.background(func() { limit.Follow(a.work) })
+	a.inbound.KeepBeside(deciding.Memory)
+
 	a.guard = decide.New(deciding)
 	a.onClose(a.guard.Flush)
 	selecting.Guard = a.guard
@@ -70,6 +76,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.onClose(func() { _ = a.roster.Close() })
 
 	a.proxy = proxy.New(proxy.Options{Logger: a.Logger, CA: a.authority, UpstreamRoots: roots})
+	a.background(func() { a.proxy.KeepWithin(a.work, deciding.Memory) })
 	a.gate, err = gate.New(gate.Options{
 		Datapath: a.datapath, State: a.state, Roster: a.roster, Guard: a.guard, Serve: a.proxy.Serve, Logger: a.Logger,
 		KeepAlive: a.KeepAlive, StallTimeout: a.StallTimeout,

@@ -12,9 +12,6 @@ import (
 	"egress-guard/userspace/wire/trace"
 )
 
-// Allowance is the most bytes that one function may have reserved at a time.
-const Allowance = 64 << 20
-
 // A Caller stands for one cgroup that connections come from. Its methods are
 // safe for concurrent use.
 type Caller struct {
@@ -22,8 +19,9 @@ type Caller struct {
 	cgroup  string
 	binding atomic.Pointer[binding]
 
-	mu       sync.Mutex // orders Bind, Reserve and Release
-	reserved int64
+	mu       sync.Mutex // orders Bind and the changes below
+	reserved int64      // of the function's allowance
+	held     int        // of the node's memory
 }
 
 type binding struct {
@@ -67,8 +65,7 @@ func (c *Caller) Bind(s policy.Selection) {
 		c.guard.sightings.join(next)
 	}
 	old := c.binding.Swap(next)
-	old.function.reserved.Add(-c.reserved)
-	next.function.reserved.Add(c.reserved)
+	c.moveMemory(old.function, next.function)
 	if old.Policy != nil {
 		c.guard.release(old.function)
 		c.guard.sightings.part(old.party)
@@ -89,7 +86,10 @@ func (c *Caller) Inspects(host string) bool {
 // blocked. It counts nothing.
 func (c *Caller) Enforces(url []byte) bool {
 	b := c.binding.Load()
-	return b.Policy != nil && (!b.Policy.Observe && b.Policy.Match(url) != nil || c.guard.blockOf(b.Function) != nil)
+	if b.Policy == nil {
+		return false
+	}
+	return c.guard.blockOf(b.Function) != nil || !b.Policy.Observe && c.Match(url).mayHaveRule()
 }
 
 // MayWait reports whether deciding a request with this trace may have to wait for
@@ -118,22 +118,34 @@ func (c *Caller) ReadsFields(id trace.ID) bool {
 // DecideRequest charges one request, given its normalised URL and its trace, which is
 // zero if it has none. It may block on the shared store, up to its deadline.
 func (c *Caller) DecideRequest(url []byte, id trace.ID, fields header.Fields) Decision {
-	return c.decide(url, id, fields, nil)
+	return c.Match(url).DecideRequest(url, id, fields)
 }
 
 // DecideUnread charges a new TLS connection that is not inspected. It takes no place.
 // Instead isOpen may be asked, at any later time and from any goroutine, whether the
 // connection is still open, and must answer at once.
 func (c *Caller) DecideUnread(url []byte, isOpen func() bool) Decision {
-	return c.decide(url, trace.ID{}, header.Fields{}, isOpen)
+	return c.Match(url).DecideUnread(url, isOpen)
 }
 
-func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, isOpen func() bool) Decision {
-	b := c.binding.Load()
+// DecideRequest is [Caller.DecideRequest] for the URL that has been matched.
+func (m Match) DecideRequest(url []byte, id trace.ID, fields header.Fields) Decision {
+	return m.decide(url, id, fields, nil)
+}
+
+// DecideUnread is [Caller.DecideUnread] for the URL that has been matched.
+func (m Match) DecideUnread(url []byte, isOpen func() bool) Decision {
+	return m.decide(url, trace.ID{}, header.Fields{}, isOpen)
+}
+
+func (m Match) decide(url []byte, id trace.ID, fields header.Fields, isOpen func() bool) Decision {
+	c, b, rule := m.caller, m.from, m.rule
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
-	var rule *policy.Rule
-	if b.Policy != nil {
-		rule = b.Policy.Match(url)
+	if m.gaveUp {
+		if !c.guard.refuseBlocked(&d, request{from: b, url: url}) {
+			m.refuseUnmatched(&d)
+		}
+		return d
 	}
 	g, traced := c.guard, b.Policy != nil && !id.IsZero()
 	var at address
@@ -176,32 +188,6 @@ func (c *Caller) decide(url []byte, id trace.ID, fields header.Fields, isOpen fu
 // CountConnection counts a connection, once its protocol is known.
 func (c *Caller) CountConnection(p Protocol) {
 	c.binding.Load().function.connections[p].Add(1)
-}
-
-// Reserve takes bytes from the function's allowance for buffers, and reports
-// false, taking nothing, if they are not there.
-func (c *Caller) Reserve(bytes int) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	reserved := &c.binding.Load().function.reserved
-	for {
-		held := reserved.Load()
-		if held+int64(bytes) > Allowance {
-			return false
-		}
-		if reserved.CompareAndSwap(held, held+int64(bytes)) {
-			c.reserved += int64(bytes)
-			return true
-		}
-	}
-}
-
-// Release gives back bytes that Reserve took, even under an earlier binding.
-func (c *Caller) Release(bytes int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.reserved -= int64(bytes)
-	c.binding.Load().function.reserved.Add(-int64(bytes))
 }
 
 // Protocol is what a connection turned out to speak.

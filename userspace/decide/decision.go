@@ -38,6 +38,7 @@ const (
 	Lifetime   = limiter.Lifetime
 	Concurrent = limiter.Concurrent
 	Blocked    = limiter.Blocked
+	Matching   = limiter.Matching
 )
 
 // A Decision is the fate of one request, with its reason.
@@ -88,6 +89,10 @@ func (d Decision) Detail() string {
 func (d *Decision) appendDetail(dst []byte, appendName func([]byte, string) []byte) []byte {
 	if d.Budget == Blocked {
 		return append(appendName(append(dst, "An operator has blocked function "...), d.Function), '.')
+	}
+	if d.Budget == Matching {
+		dst = appendName(append(dst, "The URL could not be matched in time against the rules of function "...), d.Function)
+		return append(dst, ". Send shorter URLs or fewer at once, or make the patterns simpler."...)
 	}
 	dst = append(dst, "Rate limit exceeded for "...)
 	switch d.Budget {

@@ -10,6 +10,8 @@ import (
 
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/limiter/turns"
+	"egress-guard/userspace/linux/memory"
 )
 
 // A function holds what is known of one function beside its counts.
@@ -23,6 +25,9 @@ type function struct {
 	blocked     atomic.Uint64 // requests that met a block
 	budgets     [Concurrent + 1]usage
 	reserved    atomic.Int64
+	account     memory.Account
+	line        turns.Line
+	matching    matching
 	heirs       heirs
 	dialled     dialled
 	// paths has the calls that found global or total at least half spent.
@@ -45,7 +50,7 @@ type limitHits struct {
 }
 
 func newFunction(name string) *function {
-	return &function{name: name, refusalLog: rate.NewLimiter(refusalLogRate, refusalLogBurst)}
+	return &function{name: name, refusalLog: rate.NewLimiter(refusalLogRate, refusalLogBurst), matching: matching{inTurns: make(chan struct{}, 1)}}
 }
 
 func (f *function) count(d *Decision, c *limiter.Charge, v *limiter.Verdict) {

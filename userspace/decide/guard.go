@@ -22,6 +22,7 @@ import (
 
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
+	"egress-guard/userspace/linux/memory"
 	"egress-guard/userspace/wire/trace"
 )
 
@@ -47,6 +48,8 @@ type Options struct {
 	// Remote says that Limiter may wait for another machine.
 	Remote bool
 	Logger *slog.Logger
+	// Memory bounds what all functions together make the agent hold.
+	Memory *memory.Pool
 	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
 	// the first of a budget in its window. It must not block, and is not told
 	// of those by a [Block].
@@ -78,6 +81,9 @@ type Guard struct {
 func New(options Options) *Guard {
 	if options.Logger == nil {
 		options.Logger = slog.New(slog.DiscardHandler)
+	}
+	if options.Memory == nil {
+		options.Memory = memory.NewPool()
 	}
 	g := &Guard{options: options, chains: callgraph.New(options.Listens), sightings: newSightings(), functions: make(map[string]*function)}
 	g.waiting.lines = make(map[lineKey]*line)

@@ -162,7 +162,9 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	call.Trace = c.caller.TraceOf(call.Trace, call.Fields)
 	from := slotted{c.slot, c.latest.Socket}
 	if call.TLS && !c.caller.UnreadMayWait() || !call.TLS && !c.caller.MayWait(call.Trace) {
-		return ask(c.caller, g.url, call, from), true
+		if match, done := c.caller.MatchAtOnce(g.url); done {
+			return ask(match, g.url, call, from), true
+		}
 	}
 
 	caller, url := c.caller, bytes.Clone(g.url)
@@ -171,7 +173,7 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 		kept.Fields = call.Fields.Clone()
 	}
 	g.errands.Go(func() {
-		decision := ask(caller, url, kept, from)
+		decision := ask(caller.Match(url), url, kept, from)
 		if !g.report(c, func() { c.Decided(c, decision) }) {
 			decision.Place.Return()
 		}
@@ -187,11 +189,11 @@ type slotted struct {
 
 func (s slotted) isOpen() bool { return s.slot.Socket() == s.socket && !s.slot.Ended() }
 
-func ask(caller *decide.Caller, url []byte, call direct.Call, from slotted) decide.Decision {
+func ask(match decide.Match, url []byte, call direct.Call, from slotted) decide.Decision {
 	if call.TLS {
-		return caller.DecideUnread(url, from.isOpen)
+		return match.DecideUnread(url, from.isOpen)
 	}
-	return caller.DecideRequest(url, call.Trace, call.Fields)
+	return match.DecideRequest(url, call.Trace, call.Fields)
 }
 
 // serverName stands the server's address in for a name that the function has not given.
@@ -226,7 +228,6 @@ func (c *connection) Keep(bytes int) bool {
 		c.lender = c.caller
 	}
 	if more := bytes - c.reserved; more > 0 && !c.lender.Reserve(more) {
-		c.lender.CountLimit(limitBuffered)
 		return false
 	} else if more < 0 {
 		c.lender.Release(-more)

@@ -38,7 +38,6 @@ import (
 const (
 	limitConnections = "connections"
 	limitDescriptors = "descriptors"
-	limitBuffered    = "buffered_bytes"
 )
 
 // Options configure a Gate.
@@ -76,6 +75,7 @@ type Gate struct {
 	// mu is held to read the ring, and to use a slot or anything below.
 	mu       sync.Mutex
 	records  *loader.Records
+	lines    lines
 	reads    bool                   // the ring and the slots are this agent's
 	busy     map[uint32]*connection // by slot
 	awaiting map[uint32]awaiting    // by slot, of those that are not busy
@@ -95,11 +95,15 @@ func New(options Options) (_ *Gate, err error) {
 		busy: map[uint32]*connection{}, awaiting: map[uint32]awaiting{},
 		detours: map[place]*detour{}, waiting: map[uint64]int{},
 	}
+	g.lines = lines{handle: g.handle, functionOf: func(cgroup uint64) string {
+		id, _ := g.Roster.Lookup(cgroup)
+		return id.Function
+	}}
 	if g.namespaces, err = namespaces.New(namespaces.Options{Datapath: g.Datapath, State: g.State, Logger: g.Logger}); err != nil {
 		return nil, err
 	}
 	if g.relays, err = newRelays(g.Datapath, g.namespaces); err == nil {
-		g.records, err = g.Datapath.OpenRecords(g.handle)
+		g.records, err = g.Datapath.OpenRecords(g.lines.add)
 	}
 	if err != nil {
 		g.namespaces.Close()
@@ -123,23 +127,44 @@ func (g *Gate) Start(fail func(error)) {
 	g.mu.Unlock()
 	g.started.Store(true)
 	g.reading.Go(func() {
-		if err := g.records.Follow(ctx, g.read); err != nil {
+		if err := g.records.Follow(ctx, func() error { return g.readInRounds(ctx) }); err != nil {
 			fail(err)
 		}
 	})
 	g.reading.Go(func() { g.sweepSlots(ctx) })
 }
 
-// read deals with the records that there are now.
+// readInRounds deals with records until none is left, or ctx ends.
+func (g *Gate) readInRounds(ctx context.Context) (err error) {
+	for more := true; more && err == nil && ctx.Err() == nil; {
+		g.mu.Lock()
+		if !g.lines.full() {
+			err = g.records.Drain()
+		}
+		g.serveRound()
+		more = !g.lines.empty()
+		g.mu.Unlock()
+	}
+	return err
+}
+
+// read deals with all the records that there are now.
 func (g *Gate) read() (err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.reads {
 		err = g.records.Drain()
-		g.batch.Flush()
-		g.pulse.Step()
+		for g.serveRound(); !g.lines.empty(); {
+			g.serveRound()
+		}
 	}
 	return err
+}
+
+func (g *Gate) serveRound() {
+	g.lines.serve()
+	g.batch.Flush()
+	g.pulse.Step()
 }
 
 // catchUp is read for all but the ring's reader, which meets the same errors.

@@ -11,10 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"egress-guard/loader"
+	"egress-guard/userspace/functions"
 	"egress-guard/userspace/gate/direct"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/repair"
+	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/wire/packet"
 )
 
@@ -44,8 +46,14 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 		g.abandon(c, mode)
 		return
 	}
-	relay, err := g.openRelay(c, lease.Function, &t, r)
+	if !lease.Caller.Occupy(proxy.RelayCost) {
+		lease.Release()
+		g.abandon(c, loader.Doomed)
+		return
+	}
+	relay, err := g.openRelay(c, lease, &t, r)
 	if err != nil {
+		lease.Caller.Occupied(-proxy.RelayCost)
 		if errors.Is(err, errNoDescriptors) {
 			lease.Caller.CountLimit(limitDescriptors)
 		} else if !errors.Is(err, errLetGo) {
@@ -77,6 +85,7 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 			g.Serve(relay.client, relay.upstream, relay.Dialled.Dst, lease.Caller, t.Resume)
 		}
 		g.relays.end(relay)
+		lease.Caller.Occupied(-proxy.RelayCost)
 		lease.Release()
 		g.mu.Lock()
 		defer g.mu.Unlock()
@@ -106,8 +115,8 @@ func (g *Gate) toUpstream(sockets *inject.Sockets, s packet.Segment) {
 }
 
 // openRelay makes the two sockets, and brings the server's packets to one of them.
-func (g *Gate) openRelay(c *connection, function string, t *direct.Takeover, r *loader.Record) (_ *relay, err error) {
-	relay, err := g.relays.begin(function, r.Socket, r.Netns)
+func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeover, r *loader.Record) (_ *relay, err error) {
+	relay, err := g.relays.begin(lease.Function, r.Socket, r.Netns)
 	if err != nil {
 		return nil, err
 	}
@@ -133,10 +142,12 @@ func (g *Gate) openRelay(c *connection, function string, t *direct.Takeover, r *
 		upstreamAddr = clientAddr
 	}
 	ns := relay.namespace.Handle()
-	if relay.client, relay.Client, err = madeUpSocket(ns, clientAddr, client); err != nil {
-		return nil, err
+	turn := lease.Caller.Line().Take()
+	if relay.client, relay.Client, err = madeUpSocket(ns, clientAddr, client); err == nil {
+		relay.upstream, relay.Upstream, err = madeUpSocket(ns, upstreamAddr, upstream)
 	}
-	if relay.upstream, relay.Upstream, err = madeUpSocket(ns, upstreamAddr, upstream); err != nil {
+	turn.End()
+	if err != nil {
 		return nil, err
 	}
 	// This leg never leaves the host, where pacing, as in BBR, only costs timers.

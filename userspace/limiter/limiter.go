@@ -43,11 +43,13 @@ const (
 	Concurrent = Lifetime + 1
 	// Blocked is no limit of a rule. It stands for an operator's block in a refusal.
 	Blocked = Concurrent + 1
+	// Matching is none either. It stands for a URL that took too long to match.
+	Matching = Blocked + 1
 )
 
 // String returns the budget's key in a policy file.
 func (b Budget) String() string {
-	return [...]string{"", "local", "global", "total", "lifetime", "concurrent", "blocked"}[b]
+	return [...]string{"", "local", "global", "total", "lifetime", "concurrent", "blocked", "matching"}[b]
 }
 
 // A Counter says which rules share counts: those with equal Counters.

@@ -22,7 +22,6 @@ const (
 // The names under which limits are counted.
 const (
 	limitHeadSize  = "head_size"
-	limitBuffered  = "buffered_bytes"
 	limitTLSLayers = "tls_layers"
 )
 
@@ -39,11 +38,14 @@ type conn struct {
 	refusal  *decide.Decision // made already, for the next request or ClientHello
 
 	countedOpaque atomic.Bool
+	allowance     allowance
+	shed          bool // it has been reset for its memory; belongs to KeepWithin
 }
 
 func newConn(p *Proxy, client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller) *conn {
 	c := &conn{proxy: p, caller: caller, dst: dst}
-	c.Init(client, upstream, allowance{caller})
+	c.allowance.Caller = caller
+	c.Init(client, upstream, &c.allowance)
 	return c
 }
 
@@ -129,15 +131,4 @@ func (c *conn) hangUp(client, upstream *stream.Leg) {
 	defer time.AfterFunc(lingerTime, func() { _ = c.Client.Close() }).Stop()
 	client.Forget()
 	_ = c.Client.Pump(func(data []byte) (int, error) { return len(data), nil }, nil, nil)
-}
-
-// allowance is a function's allowance for buffers. It counts each time that it has no room.
-type allowance struct{ *decide.Caller }
-
-func (a allowance) Reserve(bytes int) bool {
-	ok := a.Caller.Reserve(bytes)
-	if !ok {
-		a.CountLimit(limitBuffered)
-	}
-	return ok
 }

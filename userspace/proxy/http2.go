@@ -22,8 +22,10 @@ func (c *conn) serveHTTP2(client, upstream *stream.Leg) {
 	} else {
 		c.caller.CountConnection(decide.HTTP2)
 	}
+	c.allowance.Occupied(http2Cost)
+	defer c.allowance.Occupied(-http2Cost)
 	server := &serverLeg{Leg: upstream, clientDone: make(chan struct{})}
-	relay := http2.New(client, server, &streamGuard{allowance: allowance{c.caller}, conn: c, scheme: scheme(client), authority: c.authority()}, c.upgraded)
+	relay := http2.New(client, server, &streamGuard{allowance: &c.allowance, conn: c, scheme: scheme(client), authority: c.authority()}, c.upgraded)
 	done := make(chan error, 1)
 	go func() { done <- relay.Run() }()
 
@@ -63,7 +65,7 @@ func (s *serverLeg) CloseWrite() error {
 
 // streamGuard is a function as an HTTP/2 relay sees it.
 type streamGuard struct {
-	allowance
+	*allowance
 	conn              *conn
 	scheme, authority string
 }

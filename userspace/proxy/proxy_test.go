@@ -21,7 +21,7 @@ func TestUnfinishedHeadsUseUpOnlyTheirFunctionsAllowance(t *testing.T) {
 	w.client.send(head)
 	w.client.wantLast(503)
 	w.server.wantEOF()
-	if got := f.stats().Limits[limitBuffered]; got != 1 {
+	if got := f.stats().Limits["buffered_bytes"]; got != 1 {
 		t.Errorf("the limit was counted %d times", got)
 	}
 	neighbour.connect().ask(head + "\r\n\r\n")
@@ -53,7 +53,7 @@ func TestPeerThatNeverReads(t *testing.T) {
 			w := f.connect()
 			c.fill(w)
 			w.wantServed()
-			if got := f.stats().Limits[limitBuffered]; got != 1 {
+			if got := f.stats().Limits["buffered_bytes"]; got != 1 {
 				t.Errorf("the limit was counted %d times", got)
 			}
 		})

@@ -62,18 +62,29 @@ var (
 // upstream comes first: the client must not get a valid certificate from us for
 // a server that has none, and must be offered the protocol that the server chose.
 func (c *conn) inspect(client, upstream *stream.Leg, host string, protocols []string) {
-	if !(allowance{c.caller}).Reserve(handshakeCost) {
+	if !c.allowance.Occupy(tlsCost) {
+		c.refuseTLS(client, upstream, alertInternalError)
+		return
+	}
+	defer c.allowance.Occupied(-tlsCost)
+	if !c.allowance.Reserve(handshakeCost) {
 		c.refuseTLS(client, upstream, alertInternalError)
 		return
 	}
 	c.SetDeadline(time.Now().Add(handshakeTime))
-	var inner *tls.Conn
-	outer, leaf, alert := c.connectUpstream(upstream, host, protocols)
-	if alert == 0 {
-		inner = c.acceptClient(client, host, leaf, outer.ConnectionState().NegotiatedProtocol)
-	}
+	var (
+		inner *tls.Conn
+		outer *upstreamTLS
+		alert byte
+	)
+	c.InTurns(c.caller.Line(), func() {
+		var leaf *tls.Certificate
+		if outer, leaf, alert = c.connectUpstream(upstream, host, protocols); alert == 0 {
+			inner = c.acceptClient(client, host, leaf, outer.ConnectionState().NegotiatedProtocol)
+		}
+	})
 	c.SetDeadline(time.Time{})
-	c.caller.Release(handshakeCost)
+	c.allowance.Release(handshakeCost)
 
 	switch {
 	case alert != 0:

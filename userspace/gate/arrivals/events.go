@@ -75,7 +75,9 @@ func (o *Observer) read() {
 
 func (o *Observer) onRequest(function uint32, s *loader.InboundSegment) {
 	if f := o.numbered[function]; f != nil {
+		before := f.ledger.weight
 		f.ledger.observe(s, o.now)
+		o.noteGrowth(f.ledger.weight - before)
 	}
 	if o.batch.Full() {
 		o.batch.Flush()

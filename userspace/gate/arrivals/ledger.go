@@ -41,6 +41,7 @@ type flow struct {
 	seen    time.Time
 	closed  bool
 	counted int // its part of the ledger's buffered bytes
+	weighed int // and of its weight
 	order   loader.Order
 	// omitted is the position up to which the kernel leaves payload out.
 	omitted int64
@@ -60,6 +61,7 @@ type ledger struct {
 
 	flows    map[loader.InboundFlow]*flow
 	buffered int
+	weight   int // about all the memory of its flows
 	nextShed time.Time
 	requests uint64
 	// unanswered counts the flows on which a request waits for its response to begin.
@@ -218,6 +220,7 @@ func (l *ledger) settle(f *flow) {
 func (l *ledger) count(f *flow) {
 	size := f.buffered() + f.bytes
 	l.buffered, f.counted = l.buffered+size-f.counted, size
+	l.weight, f.weighed = l.weight+f.weigh()-f.weighed, f.weigh()
 }
 
 func (l *ledger) setOrder(f *flow, order loader.Order) bool {
@@ -269,7 +272,7 @@ func (l *ledger) drop(key loader.InboundFlow) {
 	l.setOrder(f, loader.Order{})
 	l.endServices(f)
 	l.setUnanswered(f, false)
-	l.buffered -= f.counted
+	l.buffered, l.weight = l.buffered-f.counted, l.weight-f.weighed
 	delete(l.flows, key)
 }
 

@@ -33,6 +33,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/linux/inject"
+	"egress-guard/userspace/linux/memory"
 )
 
 // Observer reads what arrives at all functions. It is safe for concurrent use.
@@ -63,6 +64,8 @@ type Observer struct {
 	waits    int  // decisions that the store has yet to give
 	batch    inject.Batch
 	links    links
+	pool     *memory.Pool // see KeepBeside
+	headroom int          // how much the ledgers may grow before they are weighed again
 }
 
 // A selection is a cgroup that a policy selects.

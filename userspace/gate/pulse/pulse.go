@@ -69,11 +69,15 @@ func (p *Pulse) Step() {
 // Run beats until ctx ends.
 func (p *Pulse) Run(ctx context.Context) {
 	defer p.ended.Store(true)
+	// The loop allocates nothing, or in a flood it could be made to wait for the collector.
+	timer := time.NewTimer(p.Timeout)
+	defer timer.Stop()
 	for ctx.Err() == nil {
 		p.Prod()
+		timer.Reset(p.Timeout / beatsPerTimeout)
 		select {
 		case <-ctx.Done():
-		case <-time.After(p.Timeout / beatsPerTimeout):
+		case <-timer.C:
 			p.look()
 		}
 	}

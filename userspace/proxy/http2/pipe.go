@@ -8,12 +8,17 @@ import (
 	"sync"
 
 	"golang.org/x/net/http2"
+
+	"egress-guard/userspace/limiter/turns"
 )
 
 const (
 	frameHeaderLen = 9
 	idleBufferSize = 2 << 10
 	batchSize      = 64 << 10
+
+	// framesPerPause bounds how long a flood of small frames keeps its core from other connections.
+	framesPerPause = 512
 )
 
 var batches = sync.Pool{New: func() any { return new([batchSize]byte) }}
@@ -31,6 +36,7 @@ type pipe struct {
 
 	framer *http2.Framer // reads from frame
 	frame  bytes.Reader
+	frames int // handed out since the last read that brought little
 
 	small [idleBufferSize]byte
 	large *[batchSize]byte
@@ -61,7 +67,9 @@ func (p *pipe) peek(n int) ([]byte, error) {
 		}
 		got, err := p.src.Read(buf[len(p.in):])
 		p.in = buf[:len(p.in)+got]
-		p.full = len(p.in) == len(buf)
+		if p.full = len(p.in) == len(buf); !p.full && got < len(p.small) {
+			p.frames = 0
+		}
 		if got == 0 && err != nil {
 			return nil, err
 		}
@@ -102,6 +110,9 @@ func (p *pipe) releaseLarge() {
 // next returns the next frame, header included. Its bytes may be edited in
 // place, and stay valid until next is called again.
 func (p *pipe) next() (http2.FrameHeader, []byte, error) {
+	if p.frames++; p.frames%framesPerPause == 0 {
+		turns.Pause()
+	}
 	raw, err := p.peek(frameHeaderLen)
 	if err != nil {
 		return http2.FrameHeader{}, nil, err

@@ -28,6 +28,7 @@ type Leg struct {
 
 // Over returns the leg inside a TLS connection that was made directly over l.
 func (l *Leg) Over(inner *tls.Conn) *Leg {
+	l.sock.layers.Add(1)
 	return &Leg{Conn: inner, sock: l.sock, layers: l.layers + 1}
 }
 

@@ -17,6 +17,8 @@ import (
 	"net"
 	"sync/atomic"
 	"time"
+
+	"egress-guard/userspace/limiter/turns"
 )
 
 // An Allowance bounds the memory that a group of connections may hold.
@@ -24,6 +26,8 @@ type Allowance interface {
 	// Reserve takes bytes. It reports false, and takes nothing, if they are not there.
 	Reserve(bytes int) bool
 	Release(bytes int)
+	// Occupied is told of a change in the memory that is in use without being reserved.
+	Occupied(bytes int)
 }
 
 // A Pair is the two sockets of one connection. It must not be copied after Init.
@@ -34,6 +38,9 @@ type Pair struct {
 	client, upstream socket
 	allowance        Allowance
 	held             atomic.Int64 // what the legs hold of the allowance
+	gauge            gauge
+	line             *turns.Line // not nil during InTurns
+	turn             turns.Turn
 }
 
 // Init gives p its sockets. The caller must call [Pair.Close] in the end.
@@ -51,6 +58,17 @@ func (p *Pair) SetDeadline(t time.Time) {
 	_ = p.client.SetDeadline(t)
 	_ = p.upstream.SetDeadline(t)
 }
+
+// InTurns runs costly work that reads and writes the legs, such as a handshake. It
+// has a turn at the CPU except while it does that. No pump may be running.
+func (p *Pair) InTurns(line *turns.Line, work func()) {
+	p.line, p.turn = line, line.Take()
+	work()
+	p.turn.End()
+	p.line = nil
+}
+
+func (p *Pair) takeTurn() { p.turn = p.line.Take() }
 
 // Abort resets both sockets. Closing a socket waits for its pump, so a
 // consumer must not call this: it returns an error instead.
@@ -72,17 +90,18 @@ func (p *Pair) PassReset() {
 }
 
 // Close closes both sockets, with a reset if a write has failed, and gives back
-// what the legs hold. If flush is set, it first waits until the kernel has sent
-// the client all that was written.
+// what the legs hold. If flush is set, or much was written to the client, it first
+// waits until the kernel has sent it all: a closed socket's queue cannot be measured.
 func (p *Pair) Close(flush bool) {
 	switch {
 	case p.client.broken.Load() || p.upstream.broken.Load():
 		p.PassReset()
-	case flush:
+	case flush || p.client.carriedMuch.Load():
 		p.client.flush(time.Time{})
 	}
 	_ = p.client.Close()
 	_ = p.upstream.Close()
+	p.closeGauge()
 	if n := p.held.Swap(0); n > 0 {
 		p.allowance.Release(int(n))
 	}

@@ -6,6 +6,8 @@ import (
 	"os"
 	"runtime"
 	"sync"
+
+	"egress-guard/userspace/limiter/turns"
 )
 
 const (
@@ -14,6 +16,8 @@ const (
 	// readsPerTurn bounds how long a pump keeps its core from other
 	// connections, and its socket locked against Close.
 	readsPerTurn = 16
+	// messagesPerPause does the same for reads that hold many small messages.
+	messagesPerPause = 64
 )
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
@@ -45,8 +49,9 @@ type pump struct {
 	dst      *Leg
 	payload  Payload
 
-	bulk bool // the last read filled the buffer
-	err  error
+	bulk     bool // the last read filled the buffer
+	messages int  // consumed since the socket was last dry
+	err      error
 }
 
 // Pump feeds c until the stream ends (io.EOF), fails, or c returns an error. If
@@ -71,6 +76,7 @@ func (l *Leg) Pump(c Consumer, dst *Leg, payload Payload) error {
 				return p.err
 			}
 		case errors.Is(err, ErrPause):
+			sock.pair.measureSoon()
 			if err = sock.raw.Read(func(uintptr) bool { return sock.failed() }); err == nil {
 				return errFailed
 			}
@@ -97,9 +103,11 @@ func (p *pump) turn(fd uintptr) (done bool) {
 		switch err := p.move(); err {
 		case nil:
 			if sock.dry && p.src.layers == 0 {
+				p.messages = 0
 				return false
 			}
 		case errWouldBlock:
+			p.messages = 0
 			return false
 		case io.EOF:
 			p.src.eof = true
@@ -158,6 +166,10 @@ func (p *pump) offer(fresh []byte) error {
 	for n := 1; n > 0 && err == nil; {
 		n, err = p.consumer(rest)
 		rest = rest[n:]
+		if p.messages += min(n, 1); p.messages == messagesPerPause {
+			p.messages = 0
+			turns.Pause()
+		}
 	}
 	if wasHeld {
 		l.consume(len(data) - len(rest))

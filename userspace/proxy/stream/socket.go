@@ -20,6 +20,8 @@ const (
 
 	// provenReader is how much a far end must have taken for that bound to be lifted.
 	provenReader = 16 << 20
+	// likelyReader is how much it must have taken for the other socket's receive buffer to grow.
+	likelyReader = 512 << 10
 )
 
 var longAgo = time.Unix(1, 0)
@@ -38,6 +40,9 @@ type socket struct {
 	broken   atomic.Bool // a write has failed
 	wasReset atomic.Bool // and took the error that a read would have got
 	closed   atomic.Bool
+
+	layers      atomic.Int32 // of TLS
+	carriedMuch atomic.Bool  // a measureStep has been written
 
 	// Only the reading goroutine uses these.
 	fd      uintptr
@@ -62,6 +67,7 @@ type socket struct {
 func (s *socket) init(pair *Pair, tcp *net.TCPConn, peer *socket) {
 	s.TCPConn, s.pair, s.peer, s.sendFunc = tcp, pair, peer, s.send
 	s.raw, _ = tcp.SyscallConn() // fails only for a nil connection
+	s.letReceiveBufferGrow(false)
 }
 
 // Read blocks as usual, except under a pump, where it returns errWouldBlock.
@@ -69,6 +75,10 @@ func (s *socket) Read(p []byte) (n int, err error) {
 	if s.polling {
 		n, err = s.recv(p)
 	} else {
+		if s.pair.line != nil {
+			s.pair.turn.End()
+			defer s.pair.takeTurn()
+		}
 		n, err = s.TCPConn.Read(p)
 	}
 	if s.wasReset.Load() && errors.Is(err, io.EOF) {
@@ -98,6 +108,10 @@ func (s *socket) recv(p []byte) (int, error) {
 // Write writes all of p. While it has to wait for the far end, the buffer
 // behind p counts against the allowance.
 func (s *socket) Write(p []byte) (int, error) {
+	if s.pair.line != nil {
+		s.pair.turn.End()
+		defer s.pair.takeTurn()
+	}
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
 	s.unsent, s.writeErr = p, nil
@@ -135,6 +149,14 @@ func (s *socket) send(fd uintptr) (done bool) {
 func (s *socket) wrote(fd, n uintptr) {
 	before := s.written
 	s.written += uint64(n)
+	if before/measureStep == s.written/measureStep {
+		return
+	}
+	s.carriedMuch.Store(true)
+	s.pair.measureSoon()
+	if before < likelyReader && s.written >= likelyReader {
+		s.peer.letReceiveBufferGrow(true)
+	}
 	switch {
 	case before < bufferSize && s.written >= bufferSize:
 		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)

@@ -5,8 +5,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -39,6 +37,7 @@ func (s *socket) beginStall(holds int) error {
 	if s.stall.active.Swap(true) {
 		return nil
 	}
+	s.pair.measureSoon()
 	s.stall.mu.Lock()
 	defer s.stall.mu.Unlock()
 	if s.stall.timer == nil {
@@ -63,13 +62,7 @@ func (s *socket) checkStall() {
 }
 
 func (s *socket) longStallCost() int {
-	return max(longStallCost, (s.peer.queued(unix.SIOCINQ)+s.queued(unix.SIOCOUTQ))/kernelShare)
-}
-
-// queued returns the bytes in one of the kernel's queues, or 0 for a closed socket.
-func (s *socket) queued(queue uint) (bytes int) {
-	_ = s.raw.Control(func(fd uintptr) { bytes, _ = unix.IoctlGetInt(int(fd), queue) })
-	return bytes
+	return max(longStallCost, (s.peer.queued()+s.queued())/kernelShare)
 }
 
 // reserveForStall brings what the stall has reserved up to total.

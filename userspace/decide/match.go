@@ -1,0 +1,120 @@
+package decide
+
+import (
+	"sync/atomic"
+	"time"
+
+	"egress-guard/policy"
+	"egress-guard/userspace/limiter/turns"
+)
+
+const (
+	// freeWork is so little matching, as [policy.Policy.MatchBriefly] counts, that it is not timed.
+	freeWork = 8 << 10
+	// A request is matched where it was read for up to quickTime. If that takes longer
+	// than trifleTime, its function gets one part in quickShare of the time for it.
+	quickTime  = 200 * time.Microsecond
+	trifleTime = 20 * time.Microsecond
+	quickShare = 20
+
+	// Other requests are matched in turns, one of each function at a time. Such a
+	// request waits up to matchWait to begin, and then has matchTime.
+	turnTime  = 500 * time.Microsecond
+	matchWait = 500 * time.Millisecond
+	matchTime = time.Second
+	// waitingCost stands for the head and the goroutine of a request that waits.
+	waitingCost = 64 << 10
+
+	limitMatching = "matching"
+)
+
+var epoch = time.Now()
+
+// matching is what a function has spent on costly URLs.
+type matching struct {
+	quickFrom atomic.Int64  // since the epoch; until then all timed work is done in turns
+	inTurns   chan struct{} // holds a value while a request is matched in turns
+}
+
+// A Match is the rule that a URL meets under the policy of the moment.
+type Match struct {
+	caller *Caller
+	from   *binding
+	rule   *policy.Rule // nil if there is none
+	gaveUp bool         // it is not known which rule that is
+}
+
+func (m Match) mayHaveRule() bool { return m.rule != nil || m.gaveUp }
+
+// Line returns where the function's costly work waits for the CPU.
+func (c *Caller) Line() *turns.Line { return &c.binding.Load().function.line }
+
+// MatchAtOnce matches a normalised URL, or reports false if that would keep others waiting.
+func (c *Caller) MatchAtOnce(url []byte) (_ Match, done bool) {
+	m := Match{caller: c, from: c.binding.Load()}
+	if m.from.Policy == nil {
+		return m, true
+	}
+	quickFrom := &m.from.function.matching.quickFrom
+	var work int
+	var began time.Duration
+	m.rule, done = m.from.Policy.MatchBriefly(url, func(more int) bool {
+		if work += more; work <= freeWork {
+			return true
+		}
+		now := time.Since(epoch)
+		if began == 0 && int64(now) >= quickFrom.Load() {
+			began = now
+		}
+		return began != 0 && now-began < quickTime
+	})
+	if began != 0 {
+		if took := time.Since(epoch) - began; took > trifleTime {
+			quickFrom.Store(int64(began + took*quickShare))
+		}
+	}
+	return m, done
+}
+
+// Match matches a normalised URL. It may wait for the function's turns, and give up.
+func (c *Caller) Match(url []byte) Match {
+	m, done := c.MatchAtOnce(url)
+	if cost := waitingCost + len(url); !done && c.Reserve(cost) {
+		m.rule, done = m.from.matchInTurns(url)
+		c.Release(cost)
+	}
+	m.gaveUp = !done
+	return m
+}
+
+func (b *binding) matchInTurns(url []byte) (_ *policy.Rule, done bool) {
+	f, patience := b.function, matchTime
+	select {
+	case f.matching.inTurns <- struct{}{}:
+		defer func() { <-f.matching.inTurns }()
+	case <-time.After(matchWait):
+		patience = quickTime // enough for an ordinary URL among costly ones
+	}
+	turn := f.line.Take()
+	defer func() { turn.End() }()
+	began := time.Now()
+	return b.Policy.MatchInPieces(url, func() bool {
+		if turn.Age() > turnTime {
+			turn.End()
+			turns.Pause()
+			turn = f.line.Take()
+		}
+		return time.Since(began) < patience
+	})
+}
+
+// refuseUnmatched decides a request whose rule is not known. Any guess could let a long
+// URL past its budget.
+func (m Match) refuseUnmatched(d *Decision) {
+	d.Outcome, d.Budget = Refused, Matching
+	if m.from.Policy.Observe {
+		d.Outcome = WouldRefuse
+	}
+	m.from.function.requests[d.Outcome].Add(1)
+	m.caller.CountLimit(limitMatching)
+}

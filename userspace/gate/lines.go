@@ -1,0 +1,87 @@
+package gate
+
+import (
+	"slices"
+	"unsafe"
+
+	"egress-guard/loader"
+)
+
+const (
+	// So many bytes of records are handled as they come. That takes about a millisecond.
+	inOrderBytes = 128 << 10
+	// roundBytes is what each function then has handled in a round.
+	roundBytes = 32 << 10
+	// maxLinedUp bounds all lines. Past it the ring is left to fill, and the kernel shares that out.
+	maxLinedUp = 4 << 20
+)
+
+// lines shares the ring's reader between functions. When the ring holds more than can be
+// handled in a moment, its records are sorted into a line for each function, and the
+// lines are served in rounds. So one record does not wait behind a thousand of another
+// function's. Each function's own records stay in order.
+type lines struct {
+	functionOf func(cgroup uint64) string
+	handle     func(*loader.Record)
+
+	inOrder int // bytes handled as they came, since the last round
+	bytes   int // in all lines
+	round   []*line
+	byName  map[string]*line
+	bySlot  map[uint32]string // for the record that closes a slot, which names no cgroup
+}
+
+type line struct {
+	function string
+	records  []loader.Record
+}
+
+func weigh(r *loader.Record) int { return int(unsafe.Sizeof(*r)) + r.Segment.Size() }
+
+// add takes a record that is valid only during the call.
+func (ls *lines) add(r *loader.Record) {
+	if ls.bytes == 0 && ls.inOrder < inOrderBytes {
+		ls.inOrder += weigh(r)
+		ls.handle(r)
+		return
+	}
+	if ls.bytes == 0 {
+		ls.byName, ls.bySlot = map[string]*line{}, map[uint32]string{}
+	}
+	function := ls.functionOf(r.Cgroup)
+	switch r.Kind {
+	case loader.Closed:
+		function = ls.bySlot[r.Slot]
+	case loader.Held, loader.Ack, loader.Copy, loader.Withheld:
+		ls.bySlot[r.Slot] = function
+	default:
+	}
+	l := ls.byName[function]
+	if l == nil {
+		l = &line{function: function}
+		ls.byName[function], ls.round = l, append(ls.round, l)
+	}
+	l.records = append(l.records, *r)
+	l.records[len(l.records)-1].Segment = r.Segment.Clone()
+	ls.bytes += weigh(r)
+}
+
+func (ls *lines) empty() bool { return ls.bytes == 0 }
+func (ls *lines) full() bool  { return ls.bytes >= maxLinedUp }
+
+// serve goes round once.
+func (ls *lines) serve() {
+	ls.inOrder = 0
+	ls.round = slices.DeleteFunc(ls.round, func(l *line) bool {
+		for served := 0; served < roundBytes && len(l.records) > 0; l.records = l.records[1:] {
+			r := &l.records[0]
+			served, ls.bytes = served+weigh(r), ls.bytes-weigh(r)
+			ls.handle(r)
+			*r = loader.Record{}
+		}
+		if len(l.records) == 0 {
+			delete(ls.byName, l.function)
+		}
+		return len(l.records) == 0
+	})
+}
