@@ -55,6 +55,9 @@ install_group() {
 	bench)
 		debian haproxy nginx-light wrk nghttp2-client redis-server
 		;;
+	soak)
+		debian redis-server
+		;;
 	helm)
 		conda_tool helm kubernetes-helm=4.2
 		;;
@@ -71,7 +74,7 @@ install_group() {
 		done
 		;;
 	*)
-		fail "no group '$1': choose from base, bpf, lint, race, outside, platform, vm, vm-arm64, bench, helm and k8s"
+		fail "no group '$1': choose from base, bpf, lint, race, outside, platform, vm, vm-arm64, bench, soak, helm and k8s"
 		;;
 	esac
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -79,6 +80,29 @@ func TestAnAgentThatFreezesAsItIsDismissedIsKilled(t *testing.T) {
 	successor.AwaitReady()
 	wantBudgetOfTwo(t, a, api.URL)
 	rig.Refused(t, a.Get(api.URL, spent))
+}
+
+func TestASuccessorThatHangsWithTheCountsIsKilled(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 2, global: 2"))
+	a := node.Container("/fn/a")
+	agent := node.Start(shortStall)
+	agent.AwaitOutput("msg=guarding")
+
+	hanging := node.Spawn(exec.Command("python3", "-c", `
+import socket, sys, time
+s = socket.socket(socket.AF_UNIX)
+s.connect(sys.argv[1])
+files = socket.recv_fds(s, 1, 4)
+s.sendall(b'{"name":"counts"}')
+time.sleep(600)`, filepath.Join(node.StateDir, "takeover.sock")))
+
+	rig.Equal(t, "its exit status", hanging.Wait().Code, -1)
+	agent.AwaitOutput("has been killed")
+	wantBudgetOfTwo(t, a, api.URL)
+	agent.Upgrade()
 }
 
 func TestAnExitDoesNotWaitForAFileThatNeverAnswers(t *testing.T) {

@@ -2,15 +2,10 @@ package agent
 
 import (
 	"context"
-	"time"
 
 	"egress-guard/policy"
 	"egress-guard/userspace/functions/kube"
 )
-
-// syncPatience is how long a start waits for the API server before it goes on
-// with the pods that the last agent knew.
-const syncPatience = 10 * time.Second
 
 // watchPods starts a.pods if there is a node to watch.
 func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
@@ -30,7 +25,8 @@ func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
 		a.background(func() { a.pods.RemoveTaint(a.work, a.StartupTaint, a.ready) })
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, syncPatience)
+	// After this wait, it goes on with the pods that the last agent knew.
+	ctx, cancel := a.await(ctx, stepStalls, "the API server to list the node's pods")
 	defer cancel()
 	for set.HasPods() && !a.pods.Synced() && ctx.Err() == nil {
 		select {

@@ -12,6 +12,7 @@ func (a *agent) newSuccession() *upgrade.Succession {
 		Offer:          upgrade.Offer{Mark: a.Mark, Namespace: a.metrics.namespace, MetricsAddr: a.MetricsAddr},
 		Lock:           a.lock,
 		Metrics:        a.metrics.listener,
+		Patience:       meetingStalls * a.StallTimeout,
 		Describe:       a.standing,
 		OpenBPFFS:      a.state.SharePins,
 		SnapshotTraces: a.inbound.Snapshot,

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -50,7 +51,7 @@ func startOldAgent(t *testing.T, faults ...func(*Estate)) *oldAgent {
 	check(t, err)
 
 	estate := Estate{
-		Offer: testOffer, Lock: lock, Metrics: metrics,
+		Offer: testOffer, Lock: lock, Metrics: metrics, Patience: time.Hour,
 		Describe:       func() Standing { return Standing{} },
 		OpenBPFFS:      func() (*os.File, error) { return os.Open(os.DevNull) },
 		SnapshotTraces: func() ([]byte, error) { return []byte("traces"), nil },

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var errHidden = errors.New("the running agent's process cannot be seen from here")
+var errHidden = errors.New("the other agent's process cannot be seen from here")
 
 // openPeer returns a handle on the process at the other end, or nil. Unlike its id,
 // that can never come to mean another process.
@@ -25,19 +25,21 @@ func openPeer(conn *net.UnixConn) (process *os.File) {
 			return
 		}
 		if pidfd, err := unix.PidfdOpen(int(peer.Pid), 0); err == nil {
-			process = os.NewFile(uintptr(pidfd), "predecessor")
+			process = os.NewFile(uintptr(pidfd), "agent")
 		}
 	})
 	return process
 }
 
 // Kill ends the predecessor's process, even if that is stopped or frozen.
-func (p *Predecessor) Kill() error {
-	if p.process == nil {
+func (p *Predecessor) Kill() error { return kill(p.process) }
+
+func kill(process *os.File) error {
+	if process == nil {
 		return errHidden
 	}
-	if err := unix.PidfdSendSignal(int(p.process.Fd()), unix.SIGKILL, nil, 0); err != nil && !errors.Is(err, unix.ESRCH) {
-		return fmt.Errorf("kill the running agent: %w", err)
+	if err := unix.PidfdSendSignal(int(process.Fd()), unix.SIGKILL, nil, 0); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("kill the other agent: %w", err)
 	}
 	return nil
 }

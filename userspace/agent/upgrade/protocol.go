@@ -15,7 +15,8 @@
 //	old → new   an empty object, once it has stopped serving; the end, when it has drained
 //
 // If the connection ends before "attached", the old agent goes on. So a new
-// agent can fail without harm until then.
+// agent can fail without harm until then. Around "attached" neither can safely go on
+// without the other's word, so one that hangs there is killed by the other.
 //
 // The two agents may be of different releases.
 package upgrade

@@ -24,6 +24,9 @@ type Estate struct {
 	Lock    *os.File     // from Claim; it is closed once a successor has taken over
 	Metrics syscall.Conn // the listener on the metrics address
 
+	// Patience is how long a successor may take from the counts to its last step.
+	Patience time.Duration
+
 	// Describe returns how the agent stands now.
 	Describe func() Standing
 	// OpenBPFFS opens the place where the links are pinned.
@@ -183,7 +186,11 @@ func (s *Succession) handOver(next *successor) (_ Terms, err error) {
 			s.logger.Warn("cannot hand the counts over", "error", err)
 		}
 	})
+	spare := next.killAfter(s.estate.Patience)
 	attached, err := next.await(stepAttached)
+	if !spare() {
+		return Terms{}, fmt.Errorf("it hung for %v before the step %q, and has been killed", s.estate.Patience, stepAttached)
+	}
 	return attached.Terms, err
 }
 
@@ -233,6 +240,32 @@ func (n *successor) await(name string) (step, error) {
 		return step{}, fmt.Errorf("it left before the step %q; its log says why", name)
 	}
 	return got, nil
+}
+
+// killAfter kills the successor unless spare, which reports whether it was in time, is
+// called first. By now it may have replaced the programs, or may do so whenever it
+// goes on, so it is not enough to hang up.
+func (n *successor) killAfter(patience time.Duration) (spare func() bool) {
+	// Counting pauses leaves out a time in which this agent is frozen itself.
+	const pauses = 10
+	spared, killed := make(chan struct{}), make(chan bool, 1)
+	process := openPeer(n.conn)
+	go func() {
+		defer process.Close()
+		for range pauses {
+			select {
+			case <-spared:
+				killed <- false
+				return
+			case <-time.After(patience / pauses):
+			}
+		}
+		killed <- kill(process) == nil
+	}()
+	return func() bool {
+		close(spared)
+		return !<-killed
+	}
 }
 
 // close returns once no charge goes to the successor any more. The counts can go
