@@ -22,17 +22,22 @@ func TestSkipAndOnlyApplyToWhatWasDialled(t *testing.T) {
 			}
 		}
 		node.Policy("only.yaml", rig.Policy("only", "/fn/only", twoEach, `only: {ports: [80], cidrs: [10.96.0.0/16, "fd00:96::/32"]}`))
-		node.Policy("skip.yaml", rig.Policy("skip", "/fn/skip", twoEach, "skip: {ports: [5432], cidrs: [10.97.0.0/16]}"))
+		node.Policy("skip.yaml", rig.Policy("skip", "/late/skip", twoEach, "skip: {ports: [5432], cidrs: [10.97.0.0/16]}"))
 		node.MakeCgroup("/fn")
 		if balancerFirst {
 			addBalancer()
 		}
-		node.Start()
+		agent := node.Start()
 		if !balancerFirst {
 			addBalancer()
 		}
 
-		only, skip := node.Container("/fn/only"), node.Container("/fn/skip")
+		only, skip := node.Container("/fn/only"), node.Container("/late/skip")
+		rig.Eventually(t, "the agent knows the root's new child", func() bool { return attachmentOf(t, node, "skip").Guarded })
+		if balancerFirst {
+			wantUnguarded(t, skip, "http://"+database)
+			agent.Upgrade()
+		}
 		for _, service := range web {
 			wantGuarded(t, only, "http://"+service)
 			wantGuarded(t, skip, "http://"+service)

@@ -3,6 +3,7 @@ package e2e
 import (
 	"encoding/binary"
 	"errors"
+	"net"
 	"net/netip"
 	"os"
 	"strings"
@@ -40,10 +41,7 @@ func TestOthersPacketsWithOurMarkBitAreUntouched(t *testing.T) {
 		t.Helper()
 		for _, mark := range []int{ciliumWireGuard, ours} {
 			marked := rig.Sockopt(unix.SOL_SOCKET, unix.SO_MARK, mark)
-			for address, listener := range map[string]interface {
-				Read([]byte) (int, error)
-				SetDeadline(time.Time) error
-			}{remote.Addr(51871): peer, remote.Addr6(51871): peer, node.Addr(51871): localPeer} {
+			for address, listener := range map[string]*net.UDPConn{remote.Addr(51871): peer, remote.Addr6(51871): peer, node.Addr(51871): localPeer} {
 				conn, err := other.TryDial(rig.Context(t), "udp", address, marked)
 				rig.Check(t, err)
 				_, err = conn.Write([]byte("x"))
@@ -111,14 +109,18 @@ func jumpTheQueue(t *testing.T, host *rig.Host, attach ebpf.AttachType, parent u
 	t.Cleanup(func() { attached.Close() })
 	info, err := attached.Info()
 	rig.Check(t, err)
-	return func() bool {
-		var chain *link.QueryResult
-		rig.Check(t, host.Do(func() (err error) {
-			chain, err = link.QueryPrograms(link.QueryOptions{Target: eth0.Attrs().Index, Attach: attach})
-			return err
-		}))
-		return chain.Programs[0].ID == info.Program
-	}
+	return func() bool { return firstInTCX(t, host, attach).ID == info.Program }
+}
+
+func firstInTCX(t *testing.T, host *rig.Host, attach ebpf.AttachType) *link.AttachedProgram {
+	t.Helper()
+	options := link.QueryOptions{Target: linkNamed(t, host, "eth0").Attrs().Index, Attach: attach}
+	var chain *link.QueryResult
+	rig.Check(t, host.Do(func() (err error) {
+		chain, err = link.QueryPrograms(options)
+		return err
+	}))
+	return &chain.Programs[0]
 }
 
 func TestOurTCProgramsArePutFirstAgain(t *testing.T) {
@@ -141,6 +143,30 @@ func TestOurTCProgramsArePutFirstAgain(t *testing.T) {
 	rig.Equal(t, "guarded", attachmentOf(t, node, "a").Guarded, true)
 }
 
+// Without TCX nothing can go ahead of a filter of another kind with the first priority.
+func TestAFilterThatCannotBePassedIsNamed(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	eth0 := linkNamed(t, node.Host, "eth0").Attrs().Index
+	rig.Check(t, node.Netlink.QdiscAdd(&netlink.Clsact{
+		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
+	}))
+	rig.Check(t, node.Netlink.FilterAdd(&netlink.U32{
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_MIN_EGRESS, Priority: 1, Protocol: unix.ETH_P_ALL},
+		ClassId:     1,
+	}))
+	a := node.Function("/fn/a")
+	node.Start()
+
+	if got := attachmentOf(t, node, "a"); got.Namespaces[0].Interfaces[0] == "eth0 (tcx)" {
+		wantGuarded(t, a, api.URL)
+	} else if got.Guarded || !strings.Contains(got.Reason, "the u32 filter of priority 1 runs before our program on eth0") {
+		t.Errorf("status: %+v", got)
+	}
+}
+
 func TestARemovedTCProgramIsPutBack(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
@@ -149,19 +175,11 @@ func TestARemovedTCProgramIsPutBack(t *testing.T) {
 	a := node.Function("/fn/a")
 	node.Start()
 	eth0 := linkNamed(t, node.Host, "eth0")
-	query := func() (chain *link.QueryResult, err error) {
-		return chain, node.Do(func() error {
-			chain, err = link.QueryPrograms(link.QueryOptions{Target: eth0.Attrs().Index, Attach: ebpf.AttachTCXEgress})
-			return err
-		})
-	}
 
 	if filters, _ := node.Netlink.FilterList(eth0, netlink.HANDLE_MIN_EGRESS); len(filters) > 0 {
 		rig.Check(t, node.Netlink.FilterDel(filters[0]))
 	} else {
-		chain, err := query()
-		rig.Check(t, err)
-		id, _ := chain.Programs[0].LinkID()
+		id, _ := firstInTCX(t, node.Host, ebpf.AttachTCXEgress).LinkID()
 		ours, err := link.NewFromID(id)
 		rig.Check(t, err)
 		rig.Check(t, errors.Join(ours.Detach(), ours.Close()))
