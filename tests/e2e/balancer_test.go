@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"net/netip"
 	"testing"
 
@@ -66,8 +67,17 @@ func TestAServiceThatLeadsBackToThePodIsACall(t *testing.T) {
 	app := node.Container(fmt.Sprintf(containerd, pod, 1))
 	front := app.Sibling(fmt.Sprintf(containerd, pod, 2)).Serve(8012, nil)
 	balance(t, node.Cgroup, netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort(front.Addr))
-	node.Start(node.flags...)
+	agent := node.Start(node.flags...)
 
+	// A request that names no host is a call to the address that was dialled.
+	for range 3 {
+		conn := app.Dial("10.96.0.1:80")
+		_, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
+		rig.Check(t, err)
+		_, err = io.ReadAll(conn)
+		rig.Check(t, err)
+	}
+	agent.AwaitOutput("host=10.96.0.1")
 	wantGuarded(t, app, "http://10.96.0.1")
 	wantUnguarded(t, app, front.URL)
 }

@@ -156,7 +156,7 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	if call.TLS {
 		scheme, host = "https", []byte(c.tlsAuthority(string(host)))
 	} else if len(host) == 0 {
-		host = []byte(c.latest.Dialled().Dst.String())
+		host = []byte(c.latest.Asked().String())
 	}
 	g.url = policy.AppendURL(g.url[:0], scheme, host, call.Target)
 	call.Trace = c.caller.TraceOf(call.Trace, call.Fields)
@@ -199,13 +199,13 @@ func ask(match decide.Match, url []byte, call direct.Call, from slotted) decide.
 // serverName stands the server's address in for a name that the function has not given.
 func (c *connection) serverName(name string) string {
 	if name == "" {
-		return c.latest.Dialled().Dst.Addr().String()
+		return c.latest.Asked().Addr().String()
 	}
 	return name
 }
 
 func (c *connection) tlsAuthority(name string) string {
-	return net.JoinHostPort(c.serverName(name), strconv.Itoa(int(c.latest.Dialled().Dst.Port())))
+	return net.JoinHostPort(c.serverName(name), strconv.Itoa(int(c.latest.Asked().Port())))
 }
 
 // OffersTLS implements [direct.Host].

@@ -82,7 +82,7 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 
 	g.relays.serving.Go(func() {
 		if taken { // otherwise the function has gone, and closing the sockets resets the server
-			g.Serve(relay.client, relay.upstream, relay.Dialled.Dst, lease.Caller, t.Resume)
+			g.Serve(relay.client, relay.upstream, r.Asked(), lease.Caller, t.Resume)
 		}
 		g.relays.end(relay)
 		lease.Caller.Occupied(-proxy.RelayCost)
