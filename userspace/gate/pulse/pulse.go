@@ -4,8 +4,9 @@
 // the beat must end when the gate is stuck, although timers still run. And it must
 // not end when the gate is only busy, or a flood would be a way past the budgets.
 //
-// A goroutine that a timer wakes runs ahead of those that are queued, so a flood
-// does not keep the pulse's own goroutine from looking.
+// A goroutine that a timer wakes nearly always runs ahead of those that are queued,
+// so the pulse sees a crowd as it forms. Now and then it has to queue too. So in a
+// crowd a beat lasts longer, by the time that all in it could take.
 package pulse
 
 import (
@@ -20,6 +21,10 @@ const (
 	beatsPerTimeout = 10
 	// crowd is more goroutines than ever queue for the CPU in an agent that is idle.
 	crowd = 16
+	// turn is how long the runtime lets one goroutine run while others wait.
+	turn = 10 * time.Millisecond
+	// maxLeeway bounds what a crowd adds to a beat.
+	maxLeeway = time.Minute
 )
 
 // Options configure a Pulse.
@@ -44,7 +49,8 @@ type Pulse struct {
 	stepped atomic.Bool
 	stalls  atomic.Uint64
 	began   time.Time
-	last    atomic.Int64 // the last beat, since began
+	last    time.Time    // of the last beat; belongs to Run
+	until   atomic.Int64 // when that runs out, since began
 	ended   atomic.Bool
 }
 
@@ -55,7 +61,7 @@ func New(options Options) *Pulse {
 		metrics.Read(sample)
 		return sample[0].Value.Uint64()
 	}}
-	p.beat(p.began)
+	p.beat(p.began, 0)
 	return p
 }
 
@@ -70,45 +76,50 @@ func (p *Pulse) Step() {
 func (p *Pulse) Run(ctx context.Context) {
 	defer p.ended.Store(true)
 	// The loop allocates nothing, or in a flood it could be made to wait for the collector.
-	timer := time.NewTimer(p.Timeout)
-	defer timer.Stop()
+	ticker := time.NewTicker(p.Timeout / beatsPerTimeout)
+	defer ticker.Stop()
 	for ctx.Err() == nil {
 		p.Prod()
-		timer.Reset(p.Timeout / beatsPerTimeout)
 		select {
 		case <-ctx.Done():
-		case <-timer.C:
+		case <-ticker.C:
 			p.look()
 		}
 	}
 }
 
 func (p *Pulse) look() {
-	now := time.Now()
-	switch {
-	case p.silence(now) >= p.Timeout:
+	switch leeway, now := p.leeway(), time.Now(); {
+	case p.overdue(now):
 		p.Recover()
-		now = time.Now()
-		silence := p.silence(now)
-		p.beat(now)
+		silence := time.Since(p.last)
+		p.beat(time.Now(), leeway)
 		p.stalls.Add(1)
 		p.Recovered(silence)
-	case p.stepped.Swap(false), p.queued() >= crowd: // in a crowd, the gate waits for its turn
-		p.beat(now)
+	case p.stepped.Swap(false), leeway > 0: // in a crowd, the gate waits for its turn
+		p.beat(now, leeway)
 	}
 }
 
-func (p *Pulse) beat(now time.Time) {
-	p.Beat(now.Add(p.Timeout))
-	p.last.Store(int64(now.Sub(p.began)))
+// leeway returns how long a goroutine may have to queue, or 0 if there is no crowd.
+func (p *Pulse) leeway() time.Duration {
+	if queued := p.queued(); queued >= crowd {
+		return min(time.Duration(queued)*turn, maxLeeway)
+	}
+	return 0
 }
 
-func (p *Pulse) silence(now time.Time) time.Duration {
-	return now.Sub(p.began) - time.Duration(p.last.Load())
+func (p *Pulse) beat(now time.Time, leeway time.Duration) {
+	until := now.Add(p.Timeout + leeway)
+	p.Beat(until)
+	p.last = now
+	p.until.Store(int64(until.Sub(p.began)))
 }
+
+func (p *Pulse) overdue(now time.Time) bool { return now.Sub(p.began) >= time.Duration(p.until.Load()) }
 
 // Stalled reports whether a beat is overdue. After Run, none is due.
-func (p *Pulse) Stalled() bool { return !p.ended.Load() && p.silence(time.Now()) >= p.Timeout }
+func (p *Pulse) Stalled() bool { return !p.ended.Load() && p.overdue(time.Now()) }
 
 // Stalls returns how many stalls have ended.
 func (p *Pulse) Stalls() uint64 { return p.stalls.Load() }

@@ -78,11 +78,13 @@ func TestAGateThatWaitsForTheCPUIsNotStalled(t *testing.T) {
 		w := newWorld(t)
 		defer close(w.freed)
 		w.stuck.Store(true)
-		w.queued.Store(crowd)
+		w.queued.Store(500)
 		w.want(t, time.Hour, true, 0)
 
+		// The last beat in the crowd allows for a turn of each.
 		w.queued.Store(crowd - 1)
-		w.want(t, timeout, false, 0)
+		w.want(t, timeout+500*turn-1, true, 0)
+		w.want(t, 1, false, 0)
 	})
 }
 
