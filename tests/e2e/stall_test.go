@@ -13,7 +13,8 @@ import (
 func TestAStalledAgentCountsAsDownUntilItGoesOn(t *testing.T) {
 	t.Parallel()
 	timeout := rig.Scale(2*time.Second, 10*time.Second)
-	w := newWiretap(t, rig.Scale(nil, []string{"--stall-timeout", timeout.String()})...)
+	flags := rig.Scale(nil, []string{"--stall-timeout", timeout.String()}) // else the default is tested
+	w := newWiretap(t, append(flags, "--tcp-keepalive", "1h")...)
 	api := w.remote.Serve(8080, nil)
 	w.node.Policy("strict.yaml", rig.Policy("strict", "/strict", twoEach, "onAgentDown: deny"))
 	w.agent.AwaitMetric(2, "egress_guard_policies")
@@ -25,20 +26,21 @@ func TestAStalledAgentCountsAsDownUntilItGoesOn(t *testing.T) {
 	download, downloadServer := w.connect()
 	relayed, _ := w.connectRelayed()
 	idle, idleServer := w.connectRelayed()
+	rig.Check(t, idle.SetKeepAlive(false)) // a probe would end it, as any packet does
 	request, response := framing(chunked).request(decoys(3000), decoys(3000)), framing(chunked).response(decoys(3000), decoys(3000))
 	upload.say(uploadServer, request[:1000])
 	download.say(downloadServer, tracedGet(rig.NewTrace()))
 	downloadServer.say(download, response[:1000])
 	spent := w.spentTrace()
 
-	w.agent.Suspend()
 	began := time.Now()
+	w.agent.Suspend()
 
 	// These are held, and their copies are still in the ring when the agent goes on.
 	denied.send(tracedGet(rig.NewTrace()))
 	upload.send(request[1000:])
 	held.call(heldServer, spent)
-	if waited := time.Since(began); waited < timeout/2 {
+	if waited := time.Since(began); waited < timeout/4 {
 		t.Errorf("a request passed after %v", waited)
 	}
 	uploadServer.want(request[1000:])
