@@ -68,7 +68,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.inbound.KeepBeside(deciding.Memory)
 
 	a.guard = decide.New(deciding)
-	a.onClose(a.guard.Flush)
+	a.onClose(func() { a.attempt(1, "the last refusals to be diagnosed and logged", a.guard.Flush) })
 	selecting.Guard = a.guard
 	if a.roster, err = functions.New(selecting, set); err != nil {
 		return err
