@@ -5,6 +5,7 @@ IMAGE ?= localhost/egress-guard:$(VERSION)
 IMAGE_ARCHIVE ?= dist/egress-guard-image.tar
 PREFIX ?= /usr/local
 DESTDIR ?=
+K8S_SETUP ?= cgroupfs
 K8SFLAGS ?=
 
 HOST_ARCH = $(shell go env GOHOSTARCH)
@@ -37,14 +38,17 @@ install: build ## Install the binary, completions and systemd unit under PREFIX
 	@as_root=$$(mkdir -p '$(DESTDIR)$(PREFIX)' 2>/dev/null && [[ -w '$(DESTDIR)$(PREFIX)' ]] || echo '$(AS_ROOT)'); \
 	$${as_root:+"$$as_root"} deploy/install.sh $(BINARY) '$(DESTDIR)$(PREFIX)' '$(PREFIX)'
 
+# Each set-up has a directory of its own, so that both can run at once.
+K8S_DIR = bin/k8s/$(K8S_SETUP)
+
 .PHONY: test-k8s
-test-k8s: ## Test the image and the chart on a real kubelet, under QEMU
+test-k8s: ## Test the image and the chart on a real kubelet, under QEMU; K8S_SETUP is cgroupfs or systemd
 	$(TOOLS) k8s
-	$(MAKE) image ARCHS=$(HOST_ARCH) IMAGE=localhost/egress-guard:test IMAGE_ARCHIVE=bin/k8s/agent.tar
-	go build -ldflags '-s -w' -o bin/k8s/function ./tests/k8s/function
-	cp bin/k8s/function bin/k8s/pause
-	for name in function pause; do \
-		go run ./deploy/image -name localhost/$$name:test -out bin/k8s/$$name.tar $(HOST_ARCH)=bin/k8s/$$name; \
+	go build -ldflags '$(LDFLAGS)' -o $(K8S_DIR)/egress-guard ./cmd/egress-guard
+	go build -ldflags '-s -w' -o $(K8S_DIR)/ ./tests/k8s/function ./tests/k8s/pause
+	for name in egress-guard function pause; do \
+		go run ./deploy/image -name localhost/$$name:devel -out $(K8S_DIR)/$$name.tar $(HOST_ARCH)=$(K8S_DIR)/$$name; \
 	done
-	go test -c -tags k8s -ldflags '-s -w' -o bin/k8s/k8s.test ./tests/k8s
-	cd tests/k8s && ../vm/run.sh --memory 4G --timeout 45m --copy ../../bin/k8s/k8s.test $(K8SFLAGS) ./cluster.sh k8s.test -test.v
+	go test -c -tags k8s -ldflags '-s -w' -o $(K8S_DIR)/k8s.test ./tests/k8s
+	cd tests/k8s && ../vm/run.sh --memory 4G --timeout 45m --copy ../../$(K8S_DIR)/k8s.test \
+		$(if $(filter systemd,$(K8S_SETUP)),--systemd) $(K8SFLAGS) ./cluster.sh $(K8S_SETUP) k8s.test -test.v

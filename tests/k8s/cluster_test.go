@@ -4,6 +4,7 @@ package k8s
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
@@ -12,11 +13,14 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/yaml"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -62,8 +66,8 @@ func (c cluster) step(name string, story func(cluster)) bool {
 func (c cluster) describe() {
 	out, _ := exec.Command("bash", "-c", `kubectl get pods -A -o wide
 		kubectl get events -A --field-selector type=Warning | tail -n 20
-		kubectl -n kube-system exec daemonset/egress-guard -- egress-guard status
-		tail -n 40 /var/log/pods/{kube-system,shop}_*/*/*.log`).CombinedOutput()
+		kubectl -n "$0" exec daemonset/egress-guard -- egress-guard status
+		tail -n 40 /var/log/pods/{"$0",shop}_*/*/*.log`, agentNamespace).CombinedOutput()
 	c.Logf("the cluster:\n%s", out)
 }
 
@@ -125,12 +129,85 @@ func (c cluster) get(path string, into any) {
 	})
 }
 
+// send makes a JSON request to the API server, with more headers as names and
+// values. It returns "" for success, and otherwise the server's answer.
+func (c cluster) send(method, path, body string, headers ...string) string {
+	c.Helper()
+	request, err := http.NewRequest(method, c.server+path, strings.NewReader(body))
+	c.check(err)
+	request.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		request.Header.Set("Content-Type", "application/merge-patch+json")
+	}
+	for pair := range slices.Chunk(headers, 2) {
+		request.Header.Set(pair[0], pair[1])
+	}
+	response, err := c.client.Do(request)
+	if err != nil {
+		return err.Error()
+	}
+	defer response.Body.Close()
+	answer, _ := io.ReadAll(response.Body)
+	if response.StatusCode < http.StatusMultipleChoices {
+		return ""
+	}
+	return response.Status + string(answer)
+}
+
+func (c cluster) patch(path, body string) {
+	c.Helper()
+	c.await("PATCH "+path, "", func() string { return c.send(http.MethodPatch, path, body) })
+}
+
+// create makes those objects of a List that belong to this set-up.
+func (c cluster) create(file string) {
+	c.Helper()
+	var list struct{ Items []unstructured.Unstructured }
+	c.readYAML(file, &list)
+	for _, object := range list.Items {
+		if cmp.Or(object.GetLabels()["setup"], setup) != setup {
+			continue
+		}
+		group := "/apis/"
+		if object.GetAPIVersion() == "v1" {
+			group = "/api/"
+		}
+		body, err := object.MarshalJSON()
+		c.check(err)
+		path := group + object.GetAPIVersion() + "/namespaces/" + object.GetNamespace() + "/" + strings.ToLower(object.GetKind()) + "s"
+		if failure := c.send(http.MethodPost, path, string(body)); failure != "" {
+			c.Fatalf("POST %s: %s", path, failure)
+		}
+	}
+}
+
+func (c cluster) readYAML(file string, into any) {
+	c.Helper()
+	text, err := os.ReadFile(file)
+	c.check(err)
+	c.check(yaml.Unmarshal(text, into))
+}
+
+// setPolicies changes files of the agent's ConfigMap, and waits until state returns
+// want. It touches the agent's pod meanwhile, which has the kubelet update the volume.
+func (c cluster) setPolicies(files map[string]string, want string, state func() string) {
+	c.Helper()
+	patch, err := json.Marshal(map[string]any{"data": files})
+	c.check(err)
+	namespace, agent := "/api/v1/namespaces/"+agentNamespace, c.pod(agentSelector)
+	c.patch(namespace+"/configmaps/egress-guard", string(patch))
+	c.await("after a change of policies", want, func() string {
+		c.patch(namespace+"/pods/"+agent.Name, `{"metadata":{"annotations":{"touched":"`+rand.Text()+`"}}}`)
+		return state()
+	})
+}
+
 type pod struct {
 	metav1.ObjectMeta `json:"metadata"`
 
 	Status struct {
 		Phase, PodIP      string
-		Conditions        []struct{ Type, Status string }
+		Conditions        []struct{ Type, Status, Message string }
 		ContainerStatuses []struct{ RestartCount int }
 	}
 }

@@ -12,7 +12,7 @@ items:
         spec:
           restartPolicy: Never
           containers:
-            - {name: main, image: &image "localhost/function:test", args: [expect, &free "http://10.96.0.13/ok", "200", "429"]}
+            - {name: main, image: &image "localhost/function:devel", args: [expect, &free "http://10.96.0.13/ok", "200", "429"]}
   - apiVersion: batch/v1
     kind: Job
     metadata: {namespace: shop, name: partly}

@@ -6,8 +6,8 @@ package k8s
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
+	"net/http"
 	"os"
 	"slices"
 	"strconv"
@@ -21,16 +21,14 @@ import (
 
 // The Services of workloads.yaml.
 const (
-	pingService = "10.96.0.11"
-	pongService = "10.96.0.12"
-	freeService = "http://10.96.0.13/ok"
+	pingService    = "10.96.0.11"
+	pongService    = "10.96.0.12"
+	freeService    = "http://10.96.0.13/ok"
+	gatewayService = "10.96.0.13"
 )
 
+// What 12 calls of one trace come to.
 const (
-	helmUpgrade = "helm upgrade --install egress-guard ../../deploy/helm --namespace kube-system " +
-		"--disable-openapi-validation --set image.tag=test"
-
-	// What 12 calls of one trace come to.
 	guarded   = "10 x 200, 2 x 429"
 	unguarded = "12 x 200"
 )
@@ -38,57 +36,66 @@ const (
 func TestCluster(t *testing.T) {
 	c := connect(t)
 	var untouched string
-	installed := c.step("the workloads start", startWorkloads) &&
-		c.step("with no policy nothing is guarded", func(c cluster) {
-			untouched = c.nodeState()
-			installWithoutPolicies(c)
-		}) &&
-		c.step("policies come from values", addPolicies)
+	install := installChart
+	if plainManifest {
+		install = applyManifest
+	}
+	installed := c.step("the workloads start", func(c cluster) {
+		startWorkloads(c)
+		untouched = c.nodeState()
+	}) && c.step("the agent is installed", install) && c.step("the policies apply", policiesApply)
 	if !installed {
 		return
 	}
-	c.step("a loop through Services stops at the budget", loopIsStopped)
-	c.step("an Event explains the refusal", eventExplains)
-	c.step("a pod is guarded only while it has the label", labelsApplyLive)
 	c.step("a Job's first request is counted", firstRequestIsCounted)
+	c.step("a loop through Services stops at the budget", loopIsStopped)
+	c.step("a loop through an HTTPS gateway stops at the budget", gatewayLoopIsStopped)
+	c.step("a pod is guarded only while it has the label", labelsApplyLive)
 	c.step("a hostNetwork pod is guarded", hostNetworkIsGuarded)
-	c.step("a static pod is guarded", staticPodIsGuarded)
-	c.step("a sidecar's forwarding is not charged", sidecarIsNotCharged)
-	c.step("namespaces do not share a trace", namespacesAreApart)
-	c.step("ConfigMap edits apply, unless broken", configMapEditsApply)
 	c.step("a rollout fails no request and keeps the counts", rolloutIsSeamless)
-	c.step("deny holds while the agent is dead", denyHoldsAfterKill)
-	c.step("known pods stay guarded while the API server is away", guardsWithoutAPIServer)
+	// Steps that need a slow start of their own are shared out between the set-ups.
+	if plainManifest {
+		c.step("an Event explains the refusal", eventExplains)
+		c.step("a static pod is guarded", staticPodIsGuarded)
+		c.step("ConfigMap edits apply, unless broken", configMapEditsApply)
+		c.step("deny holds while the agent is dead", denyHoldsAfterKill)
+	} else {
+		c.step("a sidecar's forwarding is not charged", sidecarIsNotCharged)
+		c.step("a mesh's native sidecar is not charged", meshProxyIsNotCharged)
+		c.step("namespaces do not share a trace", namespacesAreApart)
+		c.step("an agent can change nothing of a node but its taint", agentOnlyRemovesTaint)
+		c.step("known pods stay guarded while the API server is away", guardsWithoutAPIServer)
+	}
 	c.step("uninstall leaves the node clean", func(c cluster) { uninstallCleans(c, untouched) })
 }
 
-var apps = []string{"ping", "pong", "free", "host", "meshed", "strict", "tenant"}
+var (
+	ownApp = map[string]string{"cgroupfs": "tenant", "systemd": "strict"}[setup]
+	apps   = []string{"ping", "pong", "free", "host", ownApp}
+)
 
 func startWorkloads(c cluster) {
-	for _, image := range []string{"pause", "function", "agent"} {
-		c.run("ctr --namespace k8s.io images import ../../bin/k8s/" + image + ".tar")
+	for _, namespace := range []string{"shop", "other", "guard"} {
+		c.expect("namespace "+namespace, c.send(http.MethodPost, "/api/v1/namespaces", `{"metadata":{"name":"`+namespace+`"}}`), "")
+	}
+	for _, image := range []string{"pause", "function", "egress-guard"} {
+		c.run("ctr --namespace k8s.io images import ../../bin/k8s/" + setup + "/" + image + ".tar")
 	}
 	for _, namespace := range []string{"shop", "other"} {
-		c.run("kubectl create namespace " + namespace)
-		c.run("kubectl wait --for create --timeout 5m serviceaccount/default --namespace " + namespace)
+		c.get("/api/v1/namespaces/"+namespace+"/serviceaccounts/default", new(struct{}))
 	}
-	c.run("kubectl create --validate=false --filename workloads.yaml")
+	c.create("workloads.yaml")
 	for _, app := range apps {
 		p := c.pod("app=" + app)
 		for _, service := range []string{"http://" + pingService + "/ok", "http://" + pongService + "/ok", freeService} {
 			c.await(app+" calls "+service, "200", func() string { return p.call(service, untraced) })
 		}
 	}
+	free := c.pod("app=free")
+	c.await("the gateway", "200", func() string { return free.call("https://"+gatewayService+"/ok?to="+pingService, untraced) })
 }
 
-func installWithoutPolicies(c cluster) {
-	c.run(helmUpgrade)
-	c.pod(agentSelector)
-	c.expect("calls", c.pod("app=ping").calls(12, freeService, newTrace()), unguarded)
-}
-
-func addPolicies(c cluster) {
-	c.run(helmUpgrade + " --values policies.yaml")
+func policiesApply(c cluster) {
 	for _, app := range apps {
 		if p := c.pod("app=" + app); app != "free" {
 			c.await(app+"'s calls", guarded, func() string { return p.calls(12, freeService, newTrace()) })
@@ -110,6 +117,11 @@ func loopIsStopped(c cluster) {
 	}
 }
 
+func gatewayLoopIsStopped(c cluster) {
+	start := "http://" + pingService + "/loop?peer=" + pongService + "&via=" + gatewayService
+	c.expect("a traced loop", visit(start, newTrace()), "429 after 6 hops")
+}
+
 func eventExplains(c cluster) {
 	ping := c.pod("app=ping")
 	c.await("there is an Event", "true", func() string {
@@ -127,14 +139,14 @@ func labelsApplyLive(c cluster) {
 	free := c.pod("app=free")
 	calls := func() string { return free.calls(12, "http://"+pingService+"/ok", newTrace()) }
 	c.expect("unselected", calls(), unguarded)
-	c.run("kubectl --namespace shop label pod free guard=standard")
+	c.patch("/api/v1/namespaces/shop/pods/free", `{"metadata":{"labels":{"guard":"standard"}}}`)
 	c.await("with the label", guarded, calls)
-	c.run("kubectl --namespace shop label pod free guard-")
+	c.patch("/api/v1/namespaces/shop/pods/free", `{"metadata":{"labels":{"guard":null}}}`)
 	c.await("without the label", unguarded, calls)
 }
 
+// The Jobs were created with the install.
 func firstRequestIsCounted(c cluster) {
-	c.run("kubectl create --validate=false --filename jobs.yaml")
 	for _, job := range []string{"whole", "partly"} {
 		c.await("Job "+job, "Succeeded", func() string {
 			found := c.pods("job-name=" + job)
@@ -164,7 +176,7 @@ func staticPodIsGuarded(c cluster) {
 apiVersion: v1
 kind: Pod
 metadata: {namespace: shop, name: static, labels: {app: static, guard: standard}}
-spec: {containers: [{name: app, image: "localhost/function:test", args: [serve, ":8080"]}]}`), 0o644))
+spec: {containers: [{name: app, image: "localhost/function:devel", args: [serve, ":8080"]}]}`), 0o644))
 	static := c.pod("app=static")
 	c.await("the pod serves", "", func() string { return visit("http://"+static.Status.PodIP+":8080/ok", untraced) })
 	c.expect("calls", static.calls(12, freeService, newTrace()), guarded)
@@ -173,9 +185,15 @@ spec: {containers: [{name: app, image: "localhost/function:test", args: [serve, 
 }
 
 func sidecarIsNotCharged(c cluster) {
-	meshed, trace := c.pod("app=meshed"), newTrace()
+	meshed, trace := c.pod("app=tenant"), newTrace()
 	c.expect("visits", tally(12, func() string { return visit("http://"+meshed.Status.PodIP+":8081/ok", trace) + "ok" }), "12 x ok")
 	c.expect("the app's calls to itself, in that trace", meshed.calls(12, "http://localhost:8080/ok", trace), guarded)
+}
+
+func meshProxyIsNotCharged(c cluster) {
+	call := "http://" + c.pod("app=tenant").Status.PodIP + ":8082/call?url=" + freeService
+	trace := newTrace()
+	c.expect("the proxy's calls", tally(12, func() string { return visit(call, trace) }), unguarded)
 }
 
 func namespacesAreApart(c cluster) {
@@ -187,23 +205,17 @@ func namespacesAreApart(c cluster) {
 
 func configMapEditsApply(c cluster) {
 	agent := c.pod(agentSelector)
-	edit := func(budget string) {
-		patch, err := json.Marshal(map[string]any{"data": map[string]string{"standard.yaml": `
-pods: {namespace: "*", labels: {guard: standard}}
-rules: [{matches: ".*", ttl: 1h, budget: {global: 5, ` + budget + `}}]`}})
-		c.check(err)
-		c.run("kubectl --namespace kube-system patch configmap egress-guard --patch", string(patch))
+	with := func(budget string) map[string]string {
+		return map[string]string{"standard.json": `{"pods": {"namespace": "*", "labels": {"guard": "standard"}},
+			"rules": [{"matches": ".*", "ttl": "1h", "budget": {"global": 5, ` + budget + `}}]}`}
 	}
 	freshLoop := func() string { return loop(newTrace()) }
 	policyErrors := func() string { return agent.metric("egress_guard_policy_errors") }
 
-	edit("local: 4")
-	c.await("after an edit", "429 after 4 hops", freshLoop)
-	edit("lokal: 7")
-	c.await("policy errors", "1", policyErrors)
+	c.setPolicies(with(`"local": 4`), "429 after 4 hops", freshLoop)
+	c.setPolicies(with(`"lokal": 7`), "1", policyErrors)
 	c.expect("after a broken edit", freshLoop(), "429 after 4 hops")
-	edit("local: 10")
-	c.await("after the mend", "429 after 10 hops", freshLoop)
+	c.setPolicies(with(`"local": 10`), "429 after 10 hops", freshLoop)
 	c.await("policy errors", "0", policyErrors)
 
 	now := c.pod(agentSelector)
@@ -221,7 +233,7 @@ func rolloutIsSeamless(c cluster) {
 	ctx, stop := context.WithCancel(c.Context())
 	defer traffic.Wait()
 	defer stop()
-	for _, p := range []pod{ping, c.pod("app=strict")} {
+	for _, p := range []pod{ping, c.pod("app=" + ownApp)} {
 		traffic.Go(func() {
 			pace := time.Tick(250 * time.Millisecond) // leaves the kubelet some of the processor
 			for ctx.Err() == nil {
@@ -235,7 +247,9 @@ func rolloutIsSeamless(c cluster) {
 		})
 	}
 
-	c.run("kubectl --namespace kube-system rollout restart daemonset/egress-guard")
+	// This is what "kubectl rollout restart" does.
+	c.patch("/apis/apps/v1/namespaces/"+agentNamespace+"/daemonsets/egress-guard",
+		`{"spec":{"template":{"metadata":{"annotations":{"restarted":"once"}}}}}`)
 	c.await("the old agent is still there", "false", func() string { return fmt.Sprint(c.pod(agentSelector).Name == old.Name) })
 	stop()
 	traffic.Wait()
@@ -291,7 +305,7 @@ func uninstallCleans(c cluster, untouched string) {
 	if c.nodeState() == untouched {
 		c.Fatal("the node looks clean while the agent runs")
 	}
-	c.run("helm uninstall egress-guard --namespace kube-system")
+	uninstall(c)
 	c.await("agents", "0", func() string { return strconv.Itoa(len(c.pods(agentSelector))) })
 	for _, app := range apps {
 		c.expect(app+"'s calls", c.pod("app="+app).calls(12, freeService, newTrace()), unguarded)

@@ -54,7 +54,7 @@ func (c cluster) nodeState() string {
 			continue
 		}
 		c.check(err)
-		if program.Type() != ebpf.CGroupDevice { // runc's
+		if program.Type() != ebpf.CGroupDevice { // runc's and systemd's
 			lines = append(lines, program.String())
 		}
 		program.Close()

@@ -2,7 +2,9 @@
 policies:
   standard:
     pods: {namespace: "*", labels: {guard: standard}}
-    rules: &rules [{matches: ".*", ttl: 1h, budget: {local: 10, global: 5}}]
+    rules: &rules
+      - {matches: "^https:", ttl: 1h, budget: {local: 6, global: 100}}
+      - {matches: "^http:", ttl: 1h, budget: {local: 10, global: 5}}
   strict:
     pods: {namespace: shop, labels: {guard: strict}}
     onAgentDown: deny
@@ -15,6 +17,6 @@ policies:
     rules: &nothing [{matches: ".*", ttl: 1h, budget: {local: 0, global: 0}}]
   # This would cut the agent's successor off from the API server, if it applied to agents.
   system:
-    pods: {namespace: kube-system}
+    pods: {labels: {app.kubernetes.io/name: egress-guard}}
     onAgentDown: deny
     rules: *nothing

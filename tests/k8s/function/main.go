@@ -2,16 +2,18 @@
 //
 //	function serve ADDRESS           answer the paths in serve
 //	function forward ADDRESS URL     pass visitors on, as a sidecar does
+//	function gateway ADDRESS HTTPS   serve, and pass each request to HTTPS on to its ?to=
 //	function expect URL OUTCOME...   call URL at once, and fail on other outcomes
-//
-// With no arguments it only waits, and so serves as the pause container.
 package main
 
 import (
+	"crypto/tls"
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"net/http"
+	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
 	"os"
@@ -24,17 +26,22 @@ import (
 // maxHops ends a loop that nothing else stops.
 const maxHops = 40
 
-var client = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Minute}
+var client = &http.Client{
+	Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{InsecureSkipVerify: true}},
+	Timeout:   time.Minute,
+}
 
 func main() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
-	switch args := os.Args[1:]; {
-	case len(args) == 0:
-	case args[0] == "serve":
+	switch args := os.Args[1:]; args[0] {
+	case "serve":
 		go serve(args[1])
-	case args[0] == "forward":
+	case "forward":
 		go forward(args[1], args[2])
+	case "gateway":
+		gateway(args[2])
+		go serve(args[1])
 	default:
 		for i, want := range args[2:] {
 			if got, _ := call(args[1], ""); got != want {
@@ -53,12 +60,17 @@ func serve(address string) {
 		outcome, _ := call(r.FormValue("url"), r.Header.Get("Traceparent"))
 		io.WriteString(w, outcome)
 	})
-	// /loop calls its peer's /loop, and answers with how that ended.
+	// /loop calls its peer's /loop, and answers with how that ended. With via,
+	// the calls go through that gateway.
 	http.HandleFunc("/loop", func(w http.ResponseWriter, r *http.Request) {
 		hops, _ := strconv.Atoi(r.FormValue("hops"))
 		outcome, body := "unstopped", ""
 		if hops < maxHops {
-			next := fmt.Sprintf("http://%s/loop?peer=%s&hops=%d", r.FormValue("peer"), r.Host, hops+1)
+			peer, via := r.FormValue("peer"), r.FormValue("via")
+			next := fmt.Sprintf("http://%s/loop?peer=%s&hops=%d", peer, r.Host, hops+1)
+			if via != "" {
+				next = fmt.Sprintf("https://%s/loop?peer=%s&hops=%d&via=%[1]s&to=%[4]s", via, r.Host, hops+1, peer)
+			}
 			outcome, body = call(next, r.Header.Get("Traceparent"))
 		}
 		if outcome != "200" {
@@ -75,6 +87,17 @@ func forward(address, target string) {
 		log.Fatal(err)
 	}
 	log.Fatal(http.ListenAndServe(address, httputil.NewSingleHostReverseProxy(to)))
+}
+
+func gateway(address string) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		log.Fatal(err)
+	}
+	proxy := &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
+		r.SetURL(&url.URL{Scheme: "http", Host: r.In.URL.Query().Get("to")})
+	}}
+	(&httptest.Server{Listener: listener, Config: &http.Server{Handler: proxy}}).StartTLS()
 }
 
 // call makes a request on a new connection. Its outcome is the status, or the error.
