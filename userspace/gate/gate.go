@@ -73,7 +73,7 @@ type Gate struct {
 	yield       sync.Once
 
 	// mu is held to read the ring, and to use a slot or anything below.
-	mu       sync.Mutex
+	mu       lock
 	records  *loader.Records
 	lines    lines
 	reads    bool                   // the ring and the slots are this agent's
@@ -137,7 +137,7 @@ func (g *Gate) Start(fail func(error)) {
 // readInRounds deals with records until none is left, or ctx ends.
 func (g *Gate) readInRounds(ctx context.Context) (err error) {
 	for more := true; more && err == nil && ctx.Err() == nil; {
-		g.mu.Lock()
+		g.mu.LockAhead()
 		if !g.lines.full() {
 			err = g.records.Drain()
 		}
