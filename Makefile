@@ -108,9 +108,9 @@ test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU
 	tests/vm/run.sh --systemd --timeout 10m --copy $(BINARY) tests/vm/systemd.sh
 
 .PHONY: bench
-bench: bench-proxy bench-apart bench-limiter bench-inbound bench-control ## Run every benchmark; see docs/performance.md
+bench: bench-proxy bench-apart bench-limiter bench-inbound bench-control bench-floods ## Run every benchmark; see docs/performance.md
 
-bench-proxy bench-apart bench-inbound bench-control: export EGRESS_GUARD_TEST_BINARY := $(BENCH_BINARY)
+bench-proxy bench-apart bench-inbound bench-control bench-floods: export EGRESS_GUARD_TEST_BINARY := $(BENCH_BINARY)
 
 .PHONY: bench-proxy
 bench-proxy: build ## Measure the guard beside HAProxy and nginx, all on one core; takes BENCHFLAGS
@@ -138,6 +138,11 @@ bench-inbound: build ## Measure what reading and holding add to an arrival
 bench-control: build ## Measure what reloads, pod churn and top add to another function's calls
 	$(TOOLS) bench
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestControlPlaneCost$$' -args $(BENCHFLAGS)
+
+.PHONY: bench-floods
+bench-floods: build ## Measure a neighbour's calls beside each kind of flood
+	$(TOOLS) bench
+	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestFloods$$' -args $(BENCHFLAGS)
 
 .PHONY: soak
 soak: build ## Run one agent through reloads and container churn for SOAKTIME
