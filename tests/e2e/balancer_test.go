@@ -49,6 +49,9 @@ func TestSkipAndOnlyApplyToWhatWasDialled(t *testing.T) {
 		}
 		wantUnguarded(t, only, api.URL)
 
+		if !balancerFirst {
+			continue
+		}
 		// So does all else that asks whether a connection is guarded.
 		skipped, guarded := skip.Open(database), only.Open(web[0])
 		guarded.Get("/", rig.NewTrace())

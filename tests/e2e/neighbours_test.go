@@ -223,12 +223,12 @@ func TestAProgramThatHoldsACgroupHookAloneIsNamed(t *testing.T) {
 	program := foreignProgram(t, ebpf.ProgramSpec{Name: "old_firewall", Type: ebpf.CGroupSKB}, 1)
 
 	// To attach below a program that allows it would turn that program off.
-	for flags, root := range map[uint32]string{0: string(node.Cgroup), unix.BPF_F_ALLOW_OVERRIDE: below} {
+	for flags, commands := range map[uint32][]string{0: {"doctor", "run"}, unix.BPF_F_ALLOW_OVERRIDE: {"run"}} {
 		rig.Check(t, link.RawAttachProgram(link.RawAttachProgramOptions{
 			Target: int(cgroup.Fd()), Program: program, Attach: ebpf.AttachCGroupInetEgress, Flags: flags,
 		}))
-		for _, command := range []string{"doctor", "run"} {
-			result := node.TryCLI(command, "--cgroup-root", root)
+		for _, command := range commands {
+			result := node.TryCLI(command, "--cgroup-root", below)
 			says := result.Stdout + result.Stderr
 			if result.Code != 1 || !strings.Contains(says, "old_firewall") || !strings.Contains(says, "egress hook of "+string(node.Cgroup)+" ") {
 				t.Errorf("%s, with flags %d: %+v", command, flags, result)

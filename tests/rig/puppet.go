@@ -178,7 +178,7 @@ func (o order) socket() (int, error) {
 	if err := unix.Setfsuid(o.User); err != nil {
 		return -1, err
 	}
-	defer unix.Setfsuid(0) //nolint:errcheck // the next order sets it anew
+	defer unix.Setfsuid(0)
 	return unix.Socket(family, kind|unix.SOCK_NONBLOCK, o.Protocol)
 }
 
