@@ -17,8 +17,8 @@ const (
 )
 
 // await returns the context for a wait, which is logged if it takes long.
-func (a *agent) await(ctx context.Context, stalls time.Duration, what string) (context.Context, context.CancelFunc) {
-	limit := stalls * a.StallTimeout
+func (a *agent) await(ctx context.Context, stalls int, what string) (context.Context, context.CancelFunc) {
+	limit := time.Duration(stalls) * a.StallTimeout
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	notice := time.AfterFunc(quietWait, func() { a.Logger.Warn("waiting", "for", what, "atMost", limit.String()) })
 	return ctx, func() {
@@ -29,7 +29,7 @@ func (a *agent) await(ctx context.Context, stalls time.Duration, what string) (c
 
 // attempt runs a step that cannot be interrupted, and reports whether it has ended
 // in time. If not, it is left running.
-func (a *agent) attempt(stalls time.Duration, what string, step func()) bool {
+func (a *agent) attempt(stalls int, what string, step func()) bool {
 	ctx, cancel := a.await(context.Background(), stalls, what)
 	defer cancel()
 	done := make(chan struct{})
