@@ -18,6 +18,7 @@ LDFLAGS = -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
 FUZZTIME ?= 30s
 FUZZCASES ?= 2000
 SOAKTIME ?= 15m
+SOAKSEED ?= 0
 BENCHFLAGS ?=
 VMFLAGS ?=
 ARCH ?= amd64
@@ -145,8 +146,9 @@ bench-floods: build ## Measure a neighbour's calls beside each kind of flood
 	$(GO_TEST_AS_ROOT) -v -timeout 0 -tags bench ./tests/bench -run '^TestFloods$$' -args $(BENCHFLAGS)
 
 .PHONY: soak
-soak: build ## Run one agent through reloads and container churn for SOAKTIME
-	$(GO_TEST_AS_ROOT) -tags soak -timeout 0 -v ./tests/soak -duration $(SOAKTIME)
+soak: build ## Run agents through reloads, container churn and random faults for SOAKTIME; takes SOAKSEED
+	$(TOOLS) soak
+	$(GO_TEST_AS_ROOT) -tags soak -timeout 0 -v ./tests/soak -parallel 2 -duration $(SOAKTIME) -seed $(SOAKSEED)
 
 .PHONY: fuzz
 fuzz: ## Run every property test on FUZZCASES fresh cases, and every fuzz target for FUZZTIME
