@@ -10,7 +10,34 @@
 // deadline, is decided by the table alone. After a few of those the server is
 // away: nothing waits for it until a probe in the background passes again. Each
 // master of a Cluster is judged by itself. Meanwhile each node admits up to one
-// budget; docs/shared-store.md has the bounds and the stored format.
+// budget; docs/shared-store.md has the bounds.
+//
+// Where a trace and its function are in different shards, a traced charge takes
+// two steps: the trace, then the total. If the total refuses, the trace is
+// refunded, so it may admit too few for a moment but never too many. A trace that
+// is new to a node, and that a remembered total refuses, never reaches the server.
+// If it then waits for longer than its TTL, its lifetime starts again.
+//
+// # Stored format
+//
+// Each key is a hash, and expires by itself:
+//
+//	PREFIX:v1:trace:{TRACE ID}:MODE:TTL:SCOPE:COUNTER
+//		local, local_end and lifetime. It expires a TTL after its last request; under
+//		a lifetime, twice that and a second after a request that was told to wait.
+//	PREFIX:v1:function:{FUNCTION}:MODE:TTL::COUNTER[:VALUE]
+//		global, global_end, total and total_end. It expires with its last window.
+//	PREFIX:v1:probe:…
+//		As a function's. It expires after a second.
+//	PREFIX:v1:orders
+//		book, which is the JSON of orders.json in the state directory. It expires 30
+//		days after its last change, and the agents then write it back.
+//
+// MODE is enforce or observe. TTL is in milliseconds, and an _end in Unix
+// milliseconds. SCOPE is a pod's namespace under the default counter, and otherwise
+// empty. VALUE is that of a rule's per. Names are escaped as in a URL's query. A
+// reset sets the counts to 0 and adds the field reset, so that only the first node
+// to carry it out has an effect.
 package store
 
 import (
