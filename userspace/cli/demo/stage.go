@@ -161,6 +161,7 @@ func (s *stage) startAgent(ctx context.Context, policy string) error {
 	}
 	exited, err := s.start(&exec.Cmd{Stderr: log, Args: []string{
 		"run",
+		"--stall-timeout", "1m", // the counts that it shows must be exact on a starved machine too
 		"--policy-dir", policies,
 		"--state-dir", filepath.Join(s.box.Dir, "state"),
 		"--cgroup-root", string(s.box.Cgroup),
