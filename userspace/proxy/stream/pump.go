@@ -17,7 +17,7 @@ const (
 	// connections, and its socket locked against Close.
 	readsPerTurn = 16
 	// messagesPerPause does the same for reads that hold many small messages.
-	messagesPerPause = 64
+	messagesPerPause = 16
 )
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
