@@ -51,7 +51,7 @@ func trusted(dir string, cert *tls.Certificate, host string) error {
 	for _, der := range cert.Certificate[1:] {
 		opts.Intermediates.AddCert(must(x509.ParseCertificate(der)))
 	}
-	_, err := cert.Leaf.Verify(opts)
+	_, err := parsed(cert).Verify(opts)
 	return err
 }
 
@@ -143,10 +143,10 @@ func TestLeafSatisfiesStrictClients(t *testing.T) {
 			t.Error(err)
 		}
 		issuer := must(x509.ParseCertificate(cert.Certificate[1]))
-		if len(cert.Leaf.AuthorityKeyId) == 0 || len(issuer.AuthorityKeyId) == 0 || issuer.KeyUsage&x509.KeyUsageCertSign == 0 {
+		if len(parsed(cert).AuthorityKeyId) == 0 || len(issuer.AuthorityKeyId) == 0 || issuer.KeyUsage&x509.KeyUsageCertSign == 0 {
 			t.Error("an authority key id or the CA's key usage is missing")
 		}
-		if net.ParseIP(host) != nil && len(cert.Leaf.DNSNames) > 0 {
+		if net.ParseIP(host) != nil && len(parsed(cert).DNSNames) > 0 {
 			t.Errorf("address %s is signed as a name", host)
 		}
 	}
@@ -294,7 +294,7 @@ func TestMintingIsLimitedPerFunction(t *testing.T) {
 func TestCacheIsBounded(t *testing.T) {
 	var c leafCache
 	for i := range 2 * maxLeaves {
-		c.put(fmt.Sprint(i), nil)
+		c.put(fmt.Sprint(i), &tls.Certificate{Leaf: new(x509.Certificate)})
 	}
 	if len(c.byHost) != maxLeaves {
 		t.Errorf("%d leaves are cached, want %d", len(c.byHost), maxLeaves)
@@ -312,4 +312,8 @@ func TestUpstreamRoots(t *testing.T) {
 	}
 	_, err := UpstreamRoots(filepath.Join(writeDir(t, files{}), CertFile))
 	wantError(t, err, "no PEM certificate")
+}
+
+func parsed(cert *tls.Certificate) *x509.Certificate {
+	return must(x509.ParseCertificate(cert.Certificate[0]))
 }

@@ -22,24 +22,30 @@ var ErrTooManyNames = errors.New("too many new TLS names")
 // one goes: making it again takes less time than the handshake that needs it.
 type leafCache struct {
 	mu     sync.Mutex
-	byHost map[string]*tls.Certificate
+	byHost map[string]cachedLeaf
+}
+
+type cachedLeaf struct {
+	cert    *tls.Certificate
+	expires time.Time
 }
 
 // get returns nil unless host's leaf has half its life left.
 func (c *leafCache) get(host string) *tls.Certificate {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if cert := c.byHost[host]; cert != nil && time.Until(cert.Leaf.NotAfter) > leafLifetime/2 {
-		return cert
+	if leaf := c.byHost[host]; time.Until(leaf.expires) > leafLifetime/2 {
+		return leaf.cert
 	}
 	return nil
 }
 
+// put takes the parsed form out of cert. That is most of its memory, and no handshake needs it.
 func (c *leafCache) put(host string, cert *tls.Certificate) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.byHost == nil {
-		c.byHost = make(map[string]*tls.Certificate)
+		c.byHost = make(map[string]cachedLeaf)
 	}
 	for victim := range c.byHost {
 		if len(c.byHost) < maxLeaves {
@@ -47,5 +53,6 @@ func (c *leafCache) put(host string, cert *tls.Certificate) {
 		}
 		delete(c.byHost, victim)
 	}
-	c.byHost[host] = cert
+	c.byHost[host] = cachedLeaf{cert, cert.Leaf.NotAfter}
+	cert.Leaf = nil
 }
