@@ -73,8 +73,7 @@ func (w *gatewayWorld) spent() rig.Trace {
 func TestArrivalsAreChargedAndRefused(t *testing.T) {
 	w := newGatewayWorld(t)
 	neighbour := w.a.Sibling("/neighbour")
-	w.a.Run("nft", "add table ip test; add chain ip test in { type nat hook prerouting priority dstnat; };"+
-		"add rule ip test in tcp dport 8080 redirect to :80")
+	addChain(t, w.a.Host, natPrerouting, append(nftToPort(8080), nftRedirect(80)...))
 
 	for way, c := range map[string]struct {
 		from *rig.Function
