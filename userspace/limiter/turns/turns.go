@@ -52,9 +52,7 @@ func (l *Line) Take() Turn {
 	}
 	cpus.Unlock()
 	<-called
-	if procs == 1 { // no CPU could be left out
-		Pause()
-	}
+	Pause() // or a long line would keep its CPU from the sockets
 	return Turn{l, time.Now()}
 }
 
