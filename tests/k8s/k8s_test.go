@@ -56,6 +56,7 @@ func TestCluster(t *testing.T) {
 	// Steps that need a slow start of their own are shared out between the set-ups.
 	if plainManifest {
 		c.step("an Event explains the refusal", eventExplains)
+		c.step("doctor looks at the node and at the selected pods", doctorLooksAround)
 		c.step("a static pod is guarded", staticPodIsGuarded)
 		c.step("ConfigMap edits apply, unless broken", configMapEditsApply)
 		c.step("deny holds while the agent is dead", denyHoldsAfterKill)
@@ -132,6 +133,16 @@ func eventExplains(c cluster) {
 	description := c.run("kubectl --namespace shop describe pod " + ping.Name)
 	if !strings.Contains(description, "shop/ping are refused with 429: the local budget of 10 is spent") {
 		c.Errorf("kubectl describe pod does not explain:\n%s", description)
+	}
+}
+
+func doctorLooksAround(c cluster) {
+	report := c.run("kubectl exec daemonset/egress-guard --namespace " + agentNamespace + " -- egress-guard doctor")
+	c.Log(report)
+	for _, want := range []string{"mounted at /sys/fs/bpf", "looked at the node", "that of function shop/"} {
+		if !strings.Contains(report, want) {
+			c.Errorf("doctor does not say %q", want)
+		}
 	}
 }
 
