@@ -26,7 +26,7 @@ const (
 )
 
 // A trouble is a reason why inspection fails, and what the operator can do.
-type trouble struct{ problem, mend string }
+type trouble struct{ problem, fix string }
 
 var (
 	troubleUpstreamCertificate = trouble{
@@ -176,7 +176,7 @@ func (c *conn) warn(t trouble, host string, err error) {
 		!warningsByHost.Allow(function+" "+host+" "+t.problem) || !warningsByFunction.Allow(function) {
 		return
 	}
-	attrs := []any{"function", function, "host", host, "mend", t.mend}
+	attrs := []any{"function", function, "host", host, "mend", t.fix}
 	if err != nil {
 		attrs = append(attrs, "error", err)
 	}

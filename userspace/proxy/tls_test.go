@@ -228,7 +228,7 @@ func TestInspectionTroubleIsLoggedOnce(t *testing.T) {
 				w.wantServed()
 			}
 			log := f.log.String()
-			if strings.Count(log, "\n") != 1 || !strings.Contains(log, tc.want.problem) || !strings.Contains(log, tc.want.mend) ||
+			if strings.Count(log, "\n") != 1 || !strings.Contains(log, tc.want.problem) || !strings.Contains(log, tc.want.fix) ||
 				!strings.Contains(log, "function="+f.caller.Function()+" host="+client.ServerName) {
 				t.Errorf("the log is:\n%s", log)
 			}

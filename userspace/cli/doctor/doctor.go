@@ -42,7 +42,7 @@ type Finding struct {
 	Check  string `json:"check"`
 	Result Result `json:"result"`
 	Detail string `json:"detail"`
-	Fix    string `json:"mend,omitempty"`
+	Fix    string `json:"mend,omitempty"` // scripts know it by this name
 }
 
 func ok(format string, args ...any) Finding {
