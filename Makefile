@@ -81,7 +81,7 @@ test-e2e: build $(RELEASED_BINARY) ## Drive the binary on this machine's kernel
 	$(GO_TEST_AS_ROOT) ./tests/e2e
 
 .PHONY: test-outside
-test-outside: build ## Test with real runtimes, servers and conformance suites
+test-outside: build $(RELEASED_BINARY) ## Test with real runtimes, servers and conformance suites
 	$(TOOLS) outside
 	$(GO_TEST_AS_ROOT) -tags outside $(OUTSIDE_PACKAGES)
 

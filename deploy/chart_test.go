@@ -64,15 +64,34 @@ func TestManifestIsCurrent(t *testing.T) {
 	}
 }
 
-func TestAgentTakesTheChartsFlags(t *testing.T) {
+// helpWithFlags returns arguments that make an agent parse a manifest's flags, and exit.
+func helpWithFlags(manifest string) []string {
 	args := []string{"run", "--help"}
-	for _, match := range regexp.MustCompile(`(?m)^ +- "?(--[^"\n]+)`).FindAllStringSubmatch(render(t, "--values", "testdata/everything.yaml"), -1) {
+	for _, match := range regexp.MustCompile(`(?m)^ +- "?(--[^"\n]+)`).FindAllStringSubmatch(manifest, -1) {
 		args = append(args, match[1])
 	}
+	return args
+}
+
+func TestAgentTakesTheChartsFlags(t *testing.T) {
+	manifest := render(t, "--values", "testdata/everything.yaml")
+	args := helpWithFlags(manifest)
 	expectAll(t, strings.Join(args, " "), "--ca-dir=", "--upstream-ca=", "--store=rediss://valkey:6379", "--store-prefix=",
 		"--store-password-file=/etc/egress-guard/store/password", "--store-ca=/etc/egress-guard/store/ca.crt", "--store-timeout=1s",
-		"--mount-bpffs", "--startup-taint=example.com/unguarded")
-	run(t, agentBinary(t), args...)
+		"--startup-taint=example.com/unguarded")
+	help := run(t, agentBinary(t), args...)
+	for _, match := range regexp.MustCompile(`name: EGRESS_GUARD_(\w+)`).FindAllStringSubmatch(manifest, -1) {
+		expectAll(t, help, " --"+strings.ToLower(strings.ReplaceAll(match[1], "_", "-"))+" ")
+	}
+}
+
+// Users pin image.tag, so an upgrade of the chart may leave the image as it was.
+func TestTheLastReleaseTakesTheChartsDefaultFlags(t *testing.T) {
+	released := os.Getenv("EGRESS_GUARD_TEST_RELEASED")
+	if released == "" {
+		t.Fatal("EGRESS_GUARD_TEST_RELEASED is not set: use make test-outside")
+	}
+	run(t, released, helpWithFlags(render(t))...)
 }
 
 func TestLimitsFollowTheSettings(t *testing.T) {
@@ -127,7 +146,7 @@ func TestPartsComeOnlyWhereTheyAreNeeded(t *testing.T) {
 		{`values: ["system-cluster-critical"]`, "--set priorityClassName=system-cluster-critical", "--set priorityClassName=high"},
 		{quota, "", "--set priorityClassName=null"},
 		{"mountPropagation: Bidirectional", "", "--set host.mountBPFFS=false"},
-		{"--mount-bpffs", "", "--set host.mountBPFFS=false"},
+		{"EGRESS_GUARD_MOUNT_BPFFS\n              value: \"true\"", "", "--set host.mountBPFFS=false"},
 		{"resources: [nodes]\n    verbs: [list, watch, patch]", taint, ""},
 		{"kind: ValidatingAdmissionPolicyBinding", taint, ""},
 		{"- key: unguarded\n        operator: Exists", taint, ""},

@@ -139,7 +139,6 @@ spec:
             - --drain-timeout=30s
             - --log-level=info
             - --log-format=json
-            - --mount-bpffs
           env:
             - name: NODE_NAME
               valueFrom:
@@ -152,6 +151,9 @@ spec:
               value: /host/cgroup
             - name: EGRESS_GUARD_BPFFS
               value: "/sys/fs/bpf"
+            # An older image ignores this, but would not start with the flag.
+            - name: EGRESS_GUARD_MOUNT_BPFFS
+              value: "true"
           ports:
             - name: metrics
               containerPort: 9464

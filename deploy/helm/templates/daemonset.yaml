@@ -74,9 +74,6 @@ spec:
             - --drain-timeout={{ int64 .Values.drainTimeoutSeconds }}s
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
-            {{- if .Values.host.mountBPFFS }}
-            - --mount-bpffs
-            {{- end }}
             {{- with .Values.startupTaint }}
             - --startup-taint={{ . }}
             {{- end }}
@@ -113,6 +110,11 @@ spec:
               value: /host/cgroup
             - name: EGRESS_GUARD_BPFFS
               value: {{ quote .Values.host.bpffs }}
+            {{- if .Values.host.mountBPFFS }}
+            # An older image ignores this, but would not start with the flag.
+            - name: EGRESS_GUARD_MOUNT_BPFFS
+              value: "true"
+            {{- end }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
