@@ -115,6 +115,20 @@ func TestAProxysUserAloneFreesNoFunction(t *testing.T) {
 	}
 }
 
+func TestASelectedContainerCannotPoseAsAProxy(t *testing.T) {
+	t.Parallel()
+	node := newKubeNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Start(node.flags...)
+	app := node.Container(fmt.Sprintf(containerd, node.pod("shop", "web", "burstable"), 1))
+	app.Listen(int(istioSidecar.outbound))
+	app.Listen(int(linkerd.outbound))
+
+	for _, m := range meshes {
+		wantGuarded(t, app, api.URL, m.self)
+	}
+}
+
 func TestARedirectedCallIsNoCallWithinThePod(t *testing.T) {
 	t.Parallel()
 	node := newKubeNode(t)

@@ -188,14 +188,20 @@ func (c cluster) readYAML(file string, into any) {
 	c.check(yaml.Unmarshal(text, into))
 }
 
-// setPolicies changes files of the agent's ConfigMap, and waits until state returns
-// want. It touches the agent's pod meanwhile, which has the kubelet update the volume.
+// setPolicies changes files of the agent's ConfigMap, and waits until state returns want.
 func (c cluster) setPolicies(files map[string]string, want string, state func() string) {
 	c.Helper()
 	patch, err := json.Marshal(map[string]any{"data": files})
 	c.check(err)
+	c.patch("/api/v1/namespaces/"+agentNamespace+"/configmaps/egress-guard", string(patch))
+	c.awaitPolicies(want, state)
+}
+
+// awaitPolicies waits until state returns want. It touches the agent's pod meanwhile,
+// which has the kubelet update the volume.
+func (c cluster) awaitPolicies(want string, state func() string) {
+	c.Helper()
 	namespace, agent := "/api/v1/namespaces/"+agentNamespace, c.pod(agentSelector)
-	c.patch(namespace+"/configmaps/egress-guard", string(patch))
 	c.await("after a change of policies", want, func() string {
 		c.patch(namespace+"/pods/"+agent.Name, `{"metadata":{"annotations":{"touched":"`+rand.Text()+`"}}}`)
 		return state()

@@ -72,6 +72,15 @@ func applyManifest(c cluster) {
 	c.create("jobs.yaml")
 }
 
+func helmUpgradeAddsAPolicy(c cluster) {
+	agent, free := c.pod(agentSelector), c.pod("app=free")
+	c.run("helm upgrade egress-guard "+chart+" --namespace guard --disable-openapi-validation --reuse-values --set-json",
+		`policies.added={"pods":{"namespace":"shop","labels":{"app":"free"}},"rules":[{"matches":"^http:","ttl":"1h","budget":{"local":10,"global":5}}]}`)
+	c.awaitPolicies(guarded, func() string { return free.calls(12, "http://"+pingService+"/ok", newTrace()) })
+	now := c.pod(agentSelector)
+	c.expect("the agent and its restarts", fmt.Sprint(now.Name, now.Status.ContainerStatuses), agent.Name+"[{0}]")
+}
+
 func uninstall(c cluster) {
 	if plainManifest {
 		c.run("kubectl delete --wait=false --filename " + manifest)

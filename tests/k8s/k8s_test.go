@@ -64,6 +64,7 @@ func TestCluster(t *testing.T) {
 		c.step("a sidecar's forwarding is not charged", sidecarIsNotCharged)
 		c.step("a mesh's native sidecar is not charged", meshProxyIsNotCharged)
 		c.step("namespaces do not share a trace", namespacesAreApart)
+		c.step("helm upgrade adds a policy, with no restart", helmUpgradeAddsAPolicy)
 		c.step("an agent can change nothing of a node but its taint", agentOnlyRemovesTaint)
 		c.step("known pods stay guarded while the API server is away", guardsWithoutAPIServer)
 	}
