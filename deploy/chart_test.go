@@ -189,3 +189,21 @@ func TestInstall(t *testing.T) {
 	expectAll(t, run(t, "bash", "-c", `source "$0" && complete -p egress-guard`,
 		filepath.Join(dir, "share/bash-completion/completions/egress-guard")), "egress-guard")
 }
+
+func TestTheInstalledManualHoldsAllThatItLinksTo(t *testing.T) {
+	dir := t.TempDir()
+	run(t, "./install.sh", agentBinary(t), dir)
+	manual := filepath.Join(dir, "share/doc/egress-guard")
+	pages, err := filepath.Glob(filepath.Join(manual, "docs/*.md"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	relativeLink := regexp.MustCompile(`\]\(([^):#]+)[#)]`)
+	for _, page := range append(pages, filepath.Join(manual, "README.md"), filepath.Join(manual, "CHANGELOG.md")) {
+		for _, link := range relativeLink.FindAllStringSubmatch(run(t, "cat", page), -1) {
+			if _, err := os.Stat(filepath.Join(filepath.Dir(page), link[1])); err != nil {
+				t.Errorf("%s: %v", filepath.Base(page), err)
+			}
+		}
+	}
+}

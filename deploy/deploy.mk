@@ -29,12 +29,12 @@ manifest: ## Render deploy/egress-guard.yaml from the chart
 	deploy/manifest.sh >deploy/egress-guard.yaml
 
 .PHONY: dist
-dist: build $(ARCHS:%=bin/linux-%/egress-guard) ## Build release archives, the chart and checksums in dist/
+dist: build $(ARCHS:%=bin/linux-%/egress-guard) ## Build release archives for ARCHS, the chart and checksums in dist/
 	$(TOOLS) helm
 	deploy/dist.sh $(VERSION) $(CHART_VERSION) $(ARCHS)
 
 .PHONY: install
-install: build ## Install the binary, completions and systemd unit under PREFIX
+install: build ## Install the binary, completions, systemd unit and manual under PREFIX
 	@as_root=$$(mkdir -p '$(DESTDIR)$(PREFIX)' 2>/dev/null && [[ -w '$(DESTDIR)$(PREFIX)' ]] || echo '$(AS_ROOT)'); \
 	$${as_root:+"$$as_root"} deploy/install.sh $(BINARY) '$(DESTDIR)$(PREFIX)' '$(PREFIX)'
 

@@ -13,7 +13,6 @@ trap 'rm -rf "$stage"' EXIT
 
 # This machine's binary writes the completions, which are the same for all.
 deploy/install.sh bin/egress-guard "$stage" /usr/local
-install -D -m 644 -t "$stage/share/doc/egress-guard" LICENSE deploy/systemd/checkout.yaml
 
 mkdir -p dist
 files=()
