@@ -80,7 +80,7 @@ func readPolicy(file string, data []byte) (*Policy, *Error) {
 	}
 	for i := range p.Rules {
 		if p.Rules[i].Per.Group != "" {
-			p.Rules[i].pattern = patterns[i]
+			p.Rules[i].pattern = &groupPattern{patterns[i], len(program(patterns[i].String()).Inst)}
 		}
 	}
 	p.matcher = newMatcher(patterns)

@@ -95,7 +95,7 @@ type Rule struct {
 	Per     Per
 	Line    int
 
-	pattern *regexp.Regexp // Matches, kept only for Per.Group
+	pattern *groupPattern // Matches, kept only for Per.Group
 }
 
 // Per says what splits a rule's global, total and concurrent budgets. At most

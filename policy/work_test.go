@@ -26,3 +26,17 @@ func TestALongURLMeetsTheSameRuleInPieces(t *testing.T) {
 		}
 	}
 }
+
+func TestALongURLHasTheSameGroupInPieces(t *testing.T) {
+	rule := &mustParse(t, "", "cgroup: /a\nrules: [{matches: '.*/(?P<name>[0-9]+)', ttl: 1, per: {group: name}, budget: "+someBudget+"}]").Rules[0]
+	url, pieces := []byte("http://api/1/é\xff"+strings.Repeat("a", 60_000)+"/42"), 0
+	if span, done := rule.GroupInPieces(url, func() bool { pieces++; return true }); string(span.In(url)) != "42" || !done || pieces < 10 {
+		t.Errorf("got %q in %d pieces, done: %v", span.In(url), pieces, done)
+	}
+	if _, done := rule.GroupInPieces(url, func() bool { return false }); done {
+		t.Error("it was done although it was cut short")
+	}
+	if _, done := rule.GroupBriefly(url, func(int) bool { return true }); done {
+		t.Error("it was searched in one piece")
+	}
+}

@@ -80,7 +80,7 @@ func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Deci
 	path := pathOf(a.Target)
 	url := append(append(buffer[:0], call.origin...), path[:min(len(path), callgraph.MaxURLLen)]...)
 	d := Decision{Function: call.from.Function, Trace: a.Trace}
-	value := g.valueOf(call.from, call.rule, url, a.Fields)
+	value := g.valueOf(call.from, call.rule, call.rule.Group(url), a.Fields)
 	value.apply(&d, &charge)
 	g.charge(&d, &charge, request{
 		from: call.from, rule: call.rule, url: url, value: value, callee: callee.Function, unstoppable: !a.Held,

@@ -163,7 +163,7 @@ func (m Match) decide(url []byte, id trace.ID, fields header.Fields, isOpen func
 	}
 
 	charge := limiter.Charge{Function: b.Function, Trace: id, Counter: b.counter(rule), Limits: rule.Budget}
-	value := g.valueOf(b, rule, url, fields)
+	value := g.valueOf(b, rule, m.group.In(url), fields)
 	value.apply(&d, &charge)
 	switch {
 	case paidFor: // its trace was charged on arrival, which leaves only the total

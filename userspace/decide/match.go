@@ -22,6 +22,9 @@ const (
 	turnTime  = 500 * time.Microsecond
 	matchWait = 500 * time.Millisecond
 	matchTime = time.Second
+	// It also has leastTurns, however long they are in coming. Otherwise an ordinary URL
+	// could be refused because the agent was frozen, or busy with handshakes.
+	leastTurns = 20
 	// waitingCost stands for the head and the goroutine of a request that waits.
 	waitingCost = 64 << 10
 
@@ -41,7 +44,8 @@ type Match struct {
 	caller *Caller
 	from   *binding
 	rule   *policy.Rule // nil if there is none
-	gaveUp bool         // it is not known which rule that is
+	group  policy.Span  // what the group of the rule's "per" has matched
+	gaveUp bool         // one of those is not known
 }
 
 func (m Match) mayHaveRule() bool { return m.rule != nil || m.gaveUp }
@@ -58,7 +62,7 @@ func (c *Caller) MatchAtOnce(url []byte) (_ Match, done bool) {
 	quickFrom := &m.from.function.matching.quickFrom
 	var work int
 	var began time.Duration
-	m.rule, done = m.from.Policy.MatchBriefly(url, func(more int) bool {
+	goOn := func(more int) bool {
 		if work += more; work <= freeWork {
 			return true
 		}
@@ -67,7 +71,10 @@ func (c *Caller) MatchAtOnce(url []byte) (_ Match, done bool) {
 			began = now
 		}
 		return began != 0 && now-began < quickTime
-	})
+	}
+	if m.rule, done = m.from.Policy.MatchBriefly(url, goOn); m.rule != nil {
+		m.group, done = m.rule.GroupBriefly(url, goOn)
+	}
 	if began != 0 {
 		if took := time.Since(epoch) - began; took > trifleTime {
 			quickFrom.Store(int64(began + took*quickShare))
@@ -80,31 +87,36 @@ func (c *Caller) MatchAtOnce(url []byte) (_ Match, done bool) {
 func (c *Caller) Match(url []byte) Match {
 	m, done := c.MatchAtOnce(url)
 	if cost := waitingCost + len(url); !done && c.Reserve(cost) {
-		m.rule, done = m.from.matchInTurns(url)
+		m.from.function.inTurns(func(goOn func() bool) {
+			if m.rule, done = m.from.Policy.MatchInPieces(url, goOn); m.rule != nil {
+				m.group, done = m.rule.GroupInPieces(url, goOn)
+			}
+		})
 		c.Release(cost)
 	}
 	m.gaveUp = !done
 	return m
 }
 
-func (b *binding) matchInTurns(url []byte) (_ *policy.Rule, done bool) {
-	f, patience := b.function, matchTime
+// inTurns runs a search, which must call goOn between its pieces and end if that says no.
+func (f *function) inTurns(search func(goOn func() bool)) {
+	patience, owed := matchTime, leastTurns
 	select {
 	case f.matching.inTurns <- struct{}{}:
 		defer func() { <-f.matching.inTurns }()
 	case <-time.After(matchWait):
-		patience = quickTime // enough for an ordinary URL among costly ones
+		patience, owed = quickTime, 0 // enough for an ordinary URL among costly ones
 	}
 	turn := f.line.Take()
 	defer func() { turn.End() }()
 	began := time.Now()
-	return b.Policy.MatchInPieces(url, func() bool {
+	search(func() bool {
 		if turn.Age() > turnTime {
 			turn.End()
 			turns.Pause()
-			turn = f.line.Take()
+			turn, owed = f.line.Take(), owed-1
 		}
-		return time.Since(began) < patience
+		return owed > 0 || time.Since(began) < patience
 	})
 }
 

@@ -62,7 +62,8 @@ type values struct {
 
 // valueOf returns the value under which a request is counted. It is nil if the rule
 // has no "per", if the request has no value, or if there is no room for a new one.
-func (g *Guard) valueOf(from *binding, rule *policy.Rule, url []byte, fields header.Fields) *value {
+// group is what the rule's group has matched in the URL.
+func (g *Guard) valueOf(from *binding, rule *policy.Rule, group []byte, fields header.Fields) *value {
 	if rule.Per == (policy.Per{}) {
 		return nil
 	}
@@ -78,7 +79,7 @@ func (g *Guard) valueOf(from *binding, rule *policy.Rule, url []byte, fields hea
 	case per.Baggage != "":
 		raw = header.AppendUnescaped(unescaped[:0], fields.Baggage(per.Baggage))
 	default:
-		raw = rule.Group(url)
+		raw = group
 	}
 	if len(raw) == 0 {
 		return nil
