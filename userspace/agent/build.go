@@ -41,6 +41,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	a.onClose(a.datapath.Close)
 
 	a.table = limiter.NewTable(a.MaxTraces)
+	a.table.SetPatience(stepStalls * a.StallTimeout)
 	if a.inbound, err = arrivals.New(a.CgroupRoot, a.datapath, a.Logger); err != nil {
 		return err
 	}

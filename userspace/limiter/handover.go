@@ -26,6 +26,10 @@ const handOverVersion = 1
 // handOverTimeout is how long either agent waits for one message.
 const handOverTimeout = 5 * time.Second
 
+// SetPatience lengthens that wait for the counts themselves, which hold up no charge.
+// It must come before HandOver and TakeOver.
+func (t *Table) SetPatience(patience time.Duration) { t.patience = max(patience, handOverTimeout) }
+
 const parcelLen = 4096
 
 type greeting struct {
@@ -151,7 +155,7 @@ func (t *Table) snapshotBuffer() []entry {
 func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) error {
 	next.mu.Lock() // requests follow the last parcel
 	defer next.mu.Unlock()
-	if err := cmp.Or(next.send(hello), next.send(counts.first)); err != nil {
+	if err := cmp.Or(next.send(hello, t.patience), next.send(counts.first, t.patience)); err != nil {
 		return err
 	}
 	var part []savedTrace
@@ -160,7 +164,7 @@ func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) err
 			e := &counts.entries[s]
 			part = append(part, savedTrace{e.key.id, e.key.counter, e.owner, e.user, e.lifetime, e.expires, e.local})
 			if s = e.next; s == 0 || len(part) == parcelLen {
-				if err := next.send(parcel{Traces: part}); err != nil {
+				if err := next.send(parcel{Traces: part}, t.patience); err != nil {
 					return err
 				}
 				part = part[:0]
@@ -173,7 +177,11 @@ func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) err
 		last = len(journal) <= parcelLen
 		next.journal, next.caughtUp = nil, last
 		t.mu.Unlock()
-		if err := next.send(parcel{Journal: journal, Last: last}); err != nil {
+		patience := t.patience
+		if last { // charges wait for this one
+			patience = handOverTimeout
+		}
+		if err := next.send(parcel{Journal: journal, Last: last}, patience); err != nil {
 			return err
 		}
 	}
@@ -182,8 +190,8 @@ func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) err
 
 // send writes one message. After a failure conn is closed, and so are all later
 // sends failed.
-func (n *successor) send(message any) error {
-	err := n.conn.SetWriteDeadline(time.Now().Add(handOverTimeout))
+func (n *successor) send(message any, patience time.Duration) error {
+	err := n.conn.SetWriteDeadline(time.Now().Add(patience))
 	if err == nil {
 		err = n.encoder.Encode(message)
 	}
@@ -196,7 +204,7 @@ func (n *successor) send(message any) error {
 func (n *successor) ask(r request) (v Verdict, ok bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.send(r) != nil {
+	if n.send(r, handOverTimeout) != nil {
 		return v, false
 	}
 	select {

@@ -126,6 +126,24 @@ func TestSilentSuccessorHarmsNothing(t *testing.T) {
 	}
 }
 
+func TestTheCountsMayTakeAsLongAsBothTablesArePatient(t *testing.T) {
+	const patience = time.Minute
+	for _, delays := range [][2]time.Duration{{patience - 1, 0}, {0, patience - 1}} {
+		synctest.Test(t, func(t *testing.T) {
+			old, next := NewTable(10), NewTable(10)
+			old.SetPatience(patience)
+			next.SetPatience(patience)
+			from, to := net.Pipe()
+			defer to.Close()
+			time.AfterFunc(delays[0], func() { _ = old.HandOver(from) })
+			time.Sleep(delays[1])
+			if err := next.TakeOver(to); err != nil {
+				t.Errorf("with the two tables late by %v: %v", delays, err)
+			}
+		})
+	}
+}
+
 func takeOverFrom(table *Table, stream []byte) error {
 	from, to := net.Pipe()
 	go func() {

@@ -22,6 +22,7 @@ const maxCapacity = 1 << 30
 // untraced. Expired entries never affect a decision, swept or not.
 type Table struct {
 	capacity int
+	patience time.Duration // see SetPatience
 
 	mu        sync.Mutex
 	epoch     time.Time // of the table's clock
@@ -46,6 +47,7 @@ type account struct {
 func NewTable(maxTraces int) *Table {
 	return &Table{
 		capacity: min(maxTraces, maxCapacity),
+		patience: handOverTimeout,
 		epoch:    time.Now(),
 		traces:   newTraces(),
 		accounts: make(map[accountKey]*account),

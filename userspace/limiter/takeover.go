@@ -34,7 +34,7 @@ func (t *Table) TakeOver(conn net.Conn) error {
 func (t *Table) receiveCounts(conn net.Conn, decoder *gob.Decoder) error {
 	receive := func(message any) error {
 		// This fails only on a closed conn, of which a read cannot hang.
-		_ = conn.SetReadDeadline(time.Now().Add(handOverTimeout))
+		_ = conn.SetReadDeadline(time.Now().Add(t.patience))
 		err := decoder.Decode(message)
 		if errors.Is(err, io.EOF) {
 			return io.ErrUnexpectedEOF
