@@ -105,6 +105,72 @@ time.sleep(600)`, filepath.Join(node.StateDir, "takeover.sock")))
 	agent.Upgrade()
 }
 
+// An agent whose time to drain runs out gives up on a successor, puts its own programs
+// back, and exits. A go-between makes that happen just after the successor has attached.
+func TestASuccessorGuardsAfterAnAgentThatGaveUpOnItAndEnded(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 2, global: 2"))
+	a := node.Container("/fn/a")
+	agent := node.Start()
+	agent.AwaitOutput("msg=guarding")
+	between := node.Spawn(exec.Command("python3", "-uc", `
+import os, select, socket, sys, time
+path = sys.argv[1]
+os.rename(path, path + "~")
+def meet():
+    s = socket.socket(socket.AF_UNIX)
+    s.connect(path + "~")
+    return s, socket.recv_fds(s, 1, 4)
+listener = socket.socket(socket.AF_UNIX)
+listener.bind(path)
+listener.listen()
+print("listening")
+new, _ = listener.accept()
+old, (first, files, _, _) = meet()
+socket.send_fds(new, [first], files)
+while True:
+    source = select.select([old, new], [], [])[0][0]
+    data = source.recv(65536)
+    if not data or source is new and b"attached" in data:
+        break
+    (new if source is old else old).sendall(data)
+old.close()
+again = meet()
+print("it has gone on")
+time.sleep(600)`, filepath.Join(node.StateDir, "takeover.sock")))
+	between.AwaitOutput("listening")
+
+	successor := node.Launch(rig.NeverStalls)
+	between.AwaitOutput("it has gone on")
+	agent.Kill()
+	between.Kill()
+
+	successor.AwaitOutput("takeover=true")
+	successor.AwaitReady()
+	wantBudgetOfTwo(t, a, api.URL)
+}
+
+func TestAStartDoesNotWaitForBlocksThatAreSlowToRead(t *testing.T) {
+	t.Parallel()
+	book, err := os.ReadFile("testdata/orders-v1.json")
+	rig.Check(t, err)
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("endless.yaml", rig.Policy("endless", "/fn/endless", "local: 2, global: 2"))
+	f, fifo := node.Container("/fn/endless"), filepath.Join(node.StateDir, "orders.json")
+	rig.Check(t, os.MkdirAll(node.StateDir, 0o700))
+	rig.Check(t, unix.Mkfifo(fifo, 0o600))
+
+	agent := node.Start(shortStall)
+	wantBudgetOfTwo(t, f, api.URL)
+
+	rig.Check(t, os.WriteFile(fifo, book, 0o600))
+	agent.AwaitOutput(`blocked" function=endless`)
+	rig.Equal(t, "budget", rig.Refused(t, f.Get(api.URL, rig.NewTrace())).Budget, "blocked")
+}
+
 func TestAnExitDoesNotWaitForAFileThatNeverAnswers(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)

@@ -38,6 +38,8 @@ type desk struct {
 	book   orders.Book
 	saved  []byte // what the state directory has of it
 	shared []byte // what the store was last known to have
+	// reading is nil once the last agent's file has been read. Until then it must not be changed.
+	reading chan fileRead
 	// enforced has, by function, when each block that this agent has acted on was given.
 	enforced map[string]time.Time
 
@@ -50,19 +52,39 @@ func (d *desk) blocks() []orders.Order {
 	return slices.DeleteFunc(slices.Clone(*d.inForce.Load()), func(o orders.Order) bool { return !o.Holds(now) })
 }
 
-// loadOrders has the guard refuse what the last agent had blocked. That one
-// must take no more commands.
+// fileRead is the outcome of reading a file.
+type fileRead struct {
+	data []byte
+	err  error
+}
+
+// loadOrders has the guard refuse what the last agent had blocked. That one must take
+// no more commands. The kernel already holds requests for this one, so if the disk is
+// slow the blocks come into force later.
 func (a *agent) loadOrders() {
-	a.desk.book = orders.Book{}
-	saved, err := os.ReadFile(filepath.Join(a.StateDir, ordersFile))
-	if err == nil {
-		_, err = a.desk.book.Merge(saved, time.Now())
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		a.Logger.Error("cannot read the last agent's blocks", "file", ordersFile, "error", err)
-	}
-	a.desk.saved = saved
+	reading := make(chan fileRead, 1)
+	a.desk.book, a.desk.reading = orders.Book{}, reading
+	a.attempt(1, "the last agent's blocks", func() {
+		data, err := os.ReadFile(filepath.Join(a.StateDir, ordersFile))
+		reading <- fileRead{data, err}
+	})
+	a.takeInSavedOrders()
 	a.setBlocks()
+}
+
+// takeInSavedOrders adds the last agent's orders to the book, if they have just been read.
+func (a *agent) takeInSavedOrders() {
+	select {
+	case file := <-a.desk.reading:
+		a.desk.reading, a.desk.saved = nil, file.data
+		if file.err == nil {
+			_, file.err = a.desk.book.Merge(file.data, time.Now())
+		}
+		if file.err != nil && !errors.Is(file.err, fs.ErrNotExist) {
+			a.Logger.Error("cannot read the last agent's blocks", "file", ordersFile, "error", file.err)
+		}
+	default:
+	}
 }
 
 // resumeBlocks cuts what the blocked functions have opened while no agent ran. It must
@@ -77,6 +99,9 @@ func (a *agent) resumeBlocks() {
 
 // saveOrders keeps the book for the next agent.
 func (a *agent) saveOrders() error {
+	if a.desk.reading != nil {
+		return errors.New("the next agent will not know of this: the state directory does not answer")
+	}
 	encoded := a.desk.book.Encode()
 	if bytes.Equal(encoded, a.desk.saved) {
 		return nil
@@ -94,7 +119,7 @@ func (a *agent) saveOrders() error {
 func (a *agent) dropEndedOrders() error {
 	a.desk.Lock()
 	defer a.desk.Unlock()
-	if len(a.desk.blocks()) > 0 || a.store != nil && len(a.desk.saved) > 0 && !bytes.Equal(a.desk.saved, a.desk.shared) {
+	if a.desk.reading != nil || len(a.desk.blocks()) > 0 || a.store != nil && len(a.desk.saved) > 0 && !bytes.Equal(a.desk.saved, a.desk.shared) {
 		return nil
 	}
 	return os.RemoveAll(filepath.Join(a.StateDir, ordersFile))
@@ -124,6 +149,7 @@ func (a *agent) keepOrders() error {
 	}
 	a.desk.Lock()
 	defer a.desk.Unlock()
+	a.takeInSavedOrders()
 	if sharing && unshared == nil {
 		unshared = a.shareOrders(shared)
 	} else if sharing && !a.store.Status().Up {

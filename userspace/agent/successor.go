@@ -87,5 +87,9 @@ func (a *agent) dismiss(previous *upgrade.Predecessor) error {
 	if !a.state.Attached() {
 		return fmt.Errorf("%w: it has exited meanwhile, and taken the programs with it", errTakeover)
 	}
+	// If it gave up on this agent first, it has put its own programs back.
+	if err := a.datapath.Attach(a.CgroupRoot); err != nil {
+		return fmt.Errorf("%w: %w", errTakeover, err)
+	}
 	return nil
 }
