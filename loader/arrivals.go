@@ -46,7 +46,7 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 	if err := spec.LoadAndAssign(&a.objects, &options); err != nil {
 		return nil, fmt.Errorf("load the eBPF programs for arrivals: %w", err)
 	}
-	a.mapped, err = unix.Mmap(a.objects.Controls.FD(), 0, int(a.objects.Controls.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	a.mapped, err = mapShared(a.objects.Controls)
 	if err == nil {
 		a.control = (*arrivalsControl)(unsafe.Pointer(&a.mapped[0]))
 		a.events, err = openRing(a.objects.Events)

@@ -29,7 +29,7 @@ func (at hook) parent() uint32 {
 
 func (h *Hooks) attachClsact(device netlink.Link, at hook, program *ebpf.Program) error {
 	if err := netlink.QdiscAdd(clsact(at.ifindex)); err == nil {
-		if err := h.record.update(func(r *record) { r.Qdiscs = append(r.Qdiscs, at.ifindex) }); err != nil {
+		if err := h.undo.update(func(r *undoList) { r.Qdiscs = append(r.Qdiscs, at.ifindex) }); err != nil {
 			return err
 		}
 	} else if !errors.Is(err, unix.EEXIST) {
@@ -63,7 +63,8 @@ func newFilter(at hook, handle uint32, program *ebpf.Program) *netlink.BpfFilter
 // addFilter gives a filter the earliest priority that takes it, up to last.
 func addFilter(filter *netlink.BpfFilter, last uint16) (err error) {
 	for filter.Priority = 1; filter.Priority <= last; filter.Priority++ {
-		if err = netlink.FilterAdd(filter); ignore(err, unix.EINVAL, unix.EEXIST) != nil || err == nil {
+		err = netlink.FilterAdd(filter)
+		if taken := errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EEXIST); !taken {
 			break
 		}
 	}

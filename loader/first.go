@@ -74,7 +74,8 @@ func (d *Datapath) closeTwins() {
 func (h *Hooks) keepFirst(l link.Link, device netlink.Link, at hook) (_ link.Link, err error) {
 	var rival string
 	if l != nil {
-		if rival = tcxRival(l, at); rival != "" {
+		rival = tcxRival(l, at)
+		if rival != "" {
 			l, err = h.overtakeTCX(l, device, at)
 		}
 	} else if filter := clsactRival(device, at); filter != nil {
@@ -83,7 +84,8 @@ func (h *Hooks) keepFirst(l link.Link, device netlink.Link, at hook) (_ link.Lin
 	switch {
 	case rival == "":
 	case err == nil:
-		if rival += " on " + device.Attrs().Name; !slices.Contains(h.overtaken, rival) {
+		rival += " on " + device.Attrs().Name
+		if !slices.Contains(h.overtaken, rival) {
 			h.overtaken = append(h.overtaken, rival)
 		}
 	case !at.ingress: // a shaper's filter is usual on an ingress, and brings its packets back

@@ -5,8 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // A Heartbeat tells the programs that the agent is worth waiting for. Until the
@@ -26,7 +24,7 @@ func (d *Datapath) Heartbeat() (*Heartbeat, error) {
 	if err := d.objects.KernelTime.Get(&uptime); err != nil {
 		return nil, err
 	}
-	memory, err := unix.Mmap(d.objects.Heartbeat.FD(), 0, int(d.objects.Heartbeat.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	memory, err := mapShared(d.objects.Heartbeat)
 	if err != nil {
 		return nil, fmt.Errorf("map the heartbeat: %w", err)
 	}

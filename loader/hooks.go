@@ -22,7 +22,7 @@ type Hooks struct {
 	datapath *Datapath
 	ns       *netns.Namespace // the caller's
 	cookie   uint64
-	record   recordFile
+	undo     undoFile
 	watcher  *watcher
 
 	// ready is read for each takeover, and so never waits for a repair.
@@ -57,7 +57,7 @@ func inside(ns *netns.Namespace, fn func() error) error {
 // Until Close, damaged is called when something there may need Repair. After an
 // error, [State.Restore] removes what was done.
 func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (*Hooks, error) {
-	h := &Hooks{datapath: d, ns: ns, cookie: cookie, record: d.state.record(cookie), attached: map[hook]link.Link{}}
+	h := &Hooks{datapath: d, ns: ns, cookie: cookie, undo: d.state.undoFile(cookie), attached: map[hook]link.Link{}}
 	h.ready.Store(&readiness{})
 	err := inside(ns, func() (err error) {
 		if h.watcher, err = watch(damaged); err != nil {
@@ -93,7 +93,7 @@ func (h *Hooks) repairUnless(need needs, met func() bool) error {
 
 // repair leaves its outcome in h.ready, unless it is the first and hopeless.
 func (h *Hooks) repair(need needs) error {
-	ipv6, err := prepareLoopback(h.record)
+	ipv6, err := prepareLoopback(h.undo)
 	if err == nil {
 		err = h.datapath.installNotrack(need.first)
 	}
@@ -106,7 +106,8 @@ func (h *Hooks) repair(need needs) error {
 
 	// An interface that takes no program matters only to those who use it.
 	var attachErr error
-	if ready.interfaces, attachErr = h.attachInterfaces(need.ifindex, ready.relaying); ready.interfaces == nil {
+	ready.interfaces, attachErr = h.attachInterfaces(need.ifindex, ready.relaying)
+	if ready.interfaces == nil {
 		ready.interfaces, ready.relaying = last.interfaces, last.relaying
 	}
 	ready.err = errors.Join(err, attachErr, h.publish(last, ready))

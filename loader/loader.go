@@ -166,6 +166,11 @@ func (d *Datapath) SetUnguardable(netnsCookie uint64, cause error) error {
 	return d.objects.Unguardable.Put(netnsCookie, gateOutageOUTAGE_ALL)
 }
 
+// mapShared returns the memory of an array map, which the programs see too.
+func mapShared(m *ebpf.Map) ([]byte, error) {
+	return unix.Mmap(m.FD(), 0, int(m.MaxEntries()*m.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+}
+
 func deleteIf[K, V any](m *ebpf.Map, stale func(K, V) bool) error {
 	var (
 		key   K

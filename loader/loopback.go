@@ -23,13 +23,13 @@ const (
 )
 
 // prepareLoopback readies lo for the agent's packets, and reports whether it has IPv6.
-func prepareLoopback(file recordFile) (ipv6 bool, err error) {
+func prepareLoopback(file undoFile) (ipv6 bool, err error) {
 	lo, err := netlink.LinkByIndex(LoopbackIndex)
 	if err != nil {
 		return false, fmt.Errorf("find lo: %w", err)
 	}
 	strict, noLocalnet := isOff(acceptLocalPath), isOff(routeLocalnetPath)
-	err = file.update(func(r *record) {
+	err = file.update(func(r *undoList) {
 		r.SetAcceptLocal, r.SetRouteLocalnet = r.SetAcceptLocal || strict, r.SetRouteLocalnet || noLocalnet
 	})
 	if err == nil && lo.Attrs().Flags&net.FlagUp == 0 {
@@ -45,7 +45,7 @@ func prepareLoopback(file recordFile) (ipv6 bool, err error) {
 func loopbackDamaged() bool { return isOff(acceptLocalPath) || isOff(routeLocalnetPath) }
 
 // restoreLoopback leaves lo up: whoever sets the namespace up may have wanted it so meanwhile.
-func restoreLoopback(r record) error {
+func restoreLoopback(r undoList) error {
 	return errors.Join(setIf(r.SetAcceptLocal, acceptLocalPath, "0"), setIf(r.SetRouteLocalnet, routeLocalnetPath, "0"))
 }
 

@@ -14,32 +14,32 @@ import (
 	"egress-guard/userspace/linux/netns"
 )
 
-// record says that a namespace was changed, and holds what cannot be told from
+// An undoList says that a namespace was changed, and holds what cannot be told from
 // looking at it: which things are ours, and which were there before.
-type record struct {
+type undoList struct {
 	SetAcceptLocal   bool  `json:"setAcceptLocal"`
 	SetRouteLocalnet bool  `json:"setRouteLocalnet"`
 	Qdiscs           []int `json:"qdiscs"` // by interface index
 }
 
-// recordFile is read anew each time, as two agents share it during an upgrade. It
+// undoFile is read anew each time, as two agents share it during an upgrade. It
 // serves only to clear up, so a namespace is guarded even if it cannot be written.
-type recordFile string
+type undoFile string
 
-func (s State) records() string { return filepath.Join(string(s), "namespaces") }
+func (s State) undoDir() string { return filepath.Join(string(s), "namespaces") }
 
-func (s State) record(cookie uint64) recordFile {
-	return recordFile(filepath.Join(s.records(), strconv.FormatUint(cookie, 10)))
+func (s State) undoFile(cookie uint64) undoFile {
+	return undoFile(filepath.Join(s.undoDir(), strconv.FormatUint(cookie, 10)))
 }
 
-func (f recordFile) read() (r record, raw []byte, err error) {
+func (f undoFile) read() (r undoList, raw []byte, err error) {
 	if raw, err = disk.State.Read(string(f)); err == nil {
 		err = json.Unmarshal(raw, &r)
 	}
 	return r, raw, ignore(err, fs.ErrNotExist)
 }
 
-func (f recordFile) update(change func(*record)) error {
+func (f undoFile) update(change func(*undoList)) error {
 	r, old, err := f.read()
 	if err != nil {
 		return fmt.Errorf("read %s: %w", f, err)
@@ -55,7 +55,7 @@ func (f recordFile) update(change func(*record)) error {
 
 // Restore puts a namespace back as it was before any agent prepared it.
 func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
-	file := s.record(cookie)
+	file := s.undoFile(cookie)
 	r, _, err := file.read() // if someone has deleted it, most can be told without
 	if err != nil {
 		return err
@@ -72,7 +72,7 @@ func (s State) Restore(ns *netns.Namespace, cookie uint64) error {
 
 // RestoreAll restores every namespace that was changed, but for those to keep.
 func (s State) RestoreAll(keep func(cookie uint64) bool) error {
-	files, err := disk.State.List(s.records())
+	files, err := disk.State.List(s.undoDir())
 	if err != nil {
 		return err
 	}
@@ -92,7 +92,7 @@ func (s State) RestoreAll(keep func(cookie uint64) bool) error {
 			errs = append(errs, s.Restore(ns, cookie), ns.Close())
 		} else { // it has ended, and our changes with it
 			errs = append(errs, os.RemoveAll(s.namespacePins(cookie)))
-			disk.State.Remove(string(s.record(cookie)))
+			disk.State.Remove(string(s.undoFile(cookie)))
 		}
 	}
 	return errors.Join(errs...)
@@ -105,5 +105,5 @@ func (s State) Clear() error {
 		return err
 	}
 	disk.State.Flush()
-	return os.RemoveAll(s.records())
+	return os.RemoveAll(s.undoDir())
 }

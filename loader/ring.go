@@ -86,7 +86,8 @@ func (r *ring) follow(ctx context.Context, asleep *uint32, read func() error) er
 		for readErr == nil && ctx.Err() == nil {
 			readErr = read()
 			// A record from before the flag was set has woken nobody.
-			if atomic.StoreUint32(asleep, 1); r.reader.AvailableBytes() == 0 {
+			atomic.StoreUint32(asleep, 1)
+			if r.reader.AvailableBytes() == 0 {
 				break
 			}
 			atomic.StoreUint32(asleep, 0)

@@ -142,7 +142,8 @@ func (d *Datapath) release(e entry) error {
 		if f == nil {
 			continue
 		}
-		if f.users--; f.users > 0 {
+		f.users--
+		if f.users > 0 {
 			continue
 		}
 		delete(d.filters, f.content)

@@ -8,7 +8,6 @@ import (
 	"unsafe"
 
 	"github.com/cilium/ebpf"
-	"golang.org/x/sys/unix"
 
 	"egress-guard/userspace/wire/packet"
 )
@@ -61,7 +60,7 @@ func (d *Datapath) mapMemory() error {
 		return errors.New("the loader and the programs disagree about the number of slots")
 	}
 	for _, m := range []*ebpf.Map{d.objects.Slots, d.objects.Globals} {
-		memory, err := unix.Mmap(m.FD(), 0, int(m.MaxEntries()*m.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		memory, err := mapShared(m)
 		if err != nil {
 			return fmt.Errorf("map %s: %w", m, err)
 		}

@@ -49,13 +49,13 @@ func (s State) makeBPFFS(bpffs string) error {
 		if err := os.Mkdir(s.bpffs(), 0o700); err != nil {
 			return err
 		}
-		if err := unix.Mount("egress-guard", s.bpffs(), "bpf", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=0700"); err != nil {
+		if err := mountBPFFS("egress-guard", s.bpffs()); err != nil {
 			return fmt.Errorf("mount bpffs on %s (or name a mounted one with --bpffs): %w", s.bpffs(), err)
 		}
 		return nil
 	}
-	if !isBPFFS(bpffs) {
-		return fmt.Errorf("%s is not a bpffs; mount one there (mount -t bpf bpf %[1]s), or leave --bpffs out", bpffs)
+	if err := CheckBPFFS(bpffs); err != nil {
+		return err
 	}
 	// Agents on other state directories may name the same bpffs.
 	state, err := filepath.Abs(string(s))
@@ -99,14 +99,31 @@ func (s State) AdoptPins(shared *os.File) error {
 }
 
 // Attached reports whether some agent's programs are attached.
-func (s State) Attached() bool {
-	pins, _ := filepath.Glob(filepath.Join(s.bpffs(), "*", gateProgOnEgress))
-	return len(pins) > 0
+func (s State) Attached() bool { return len(s.egressPins()) > 0 }
+
+// AttachedCgroup returns the id of the cgroup that some agent's programs are attached
+// to. It is 0 if there are none, or if that cgroup has been removed.
+func (s State) AttachedCgroup() (uint64, error) {
+	pins := s.egressPins()
+	if len(pins) == 0 {
+		return 0, nil
+	}
+	l, err := link.LoadPinnedLink(pins[0], nil)
+	if err != nil {
+		return 0, fmt.Errorf("open %s: %w", pins[0], err)
+	}
+	defer l.Close()
+	info, err := l.Info()
+	if err != nil {
+		return 0, fmt.Errorf("read %s: %w", pins[0], err)
+	}
+	return info.Cgroup().CgroupId, nil
 }
 
-func isBPFFS(path string) bool {
-	var stat unix.Statfs_t
-	return unix.Statfs(path, &stat) == nil && stat.Type == unix.BPF_FS_MAGIC
+// egressPins returns the pins of on_egress's link, under any version of the layout.
+func (s State) egressPins() []string {
+	pins, _ := filepath.Glob(filepath.Join(s.bpffs(), "*", gateProgOnEgress))
+	return pins
 }
 
 // unmount detaches the pinned programs, and undoes Mount.

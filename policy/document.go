@@ -62,7 +62,8 @@ func readDocument(file string, data []byte) value {
 	tokens := lexer.Tokenize(d.text)
 	d.checkPasted(tokens)
 	tokens = d.onlyDocument(tokens)
-	if d.checkBounds(tokens); d.err != nil {
+	d.checkBounds(tokens)
+	if d.err != nil {
 		return value{doc: d}
 	}
 	parsed, err := parser.Parse(tokens, 0)
@@ -202,7 +203,8 @@ func (d *document) fail(line int, format string, args ...any) {
 // value follows anchors and aliases to the node that holds the data.
 func (d *document) value(node ast.Node, name string, line int) value {
 	for d.err == nil {
-		if d.visited++; d.visited > maxValues {
+		d.visited++
+		if d.visited > maxValues {
 			d.fail(line, "aliases expand to more than %d values; write the policy out without them", maxValues)
 		}
 		switch n := node.(type) {
@@ -210,7 +212,8 @@ func (d *document) value(node ast.Node, name string, line int) value {
 			node = n.Value
 		case *ast.AliasNode:
 			alias := n.Value.GetToken().Value
-			if node = d.anchors[alias]; node == nil {
+			node = d.anchors[alias]
+			if node == nil {
 				d.fail(line, "YAML reads %s as an alias; put it in quotes", quote("*"+alias))
 			}
 		case *ast.TagNode:

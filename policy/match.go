@@ -205,7 +205,8 @@ func literalTrigrams(literal *syntax.Regexp) []trigram {
 			continue
 		}
 		window = window<<8 | uint32(r)
-		if run++; run >= 3 {
+		run++
+		if run >= 3 {
 			trigrams = append(trigrams, hashTrigram(window))
 		}
 	}

@@ -72,7 +72,8 @@ func parseCIDR(text string) (netip.Prefix, bool) {
 		return netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()), true
 	}
 	prefix, err := netip.ParsePrefix(text)
-	if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+	prefix = prefix.Masked()
+	if prefix.Addr().Is4In6() {
 		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
 	}
 	return prefix, err == nil

@@ -297,7 +297,7 @@ func TestLimits(t *testing.T) {
 	wantError(t, ruleWith("x", "1", "{<<: ["+bomb+"]}"), 5, "aliases expand")
 }
 
-func TestSteers(t *testing.T) {
+func TestGuards(t *testing.T) {
 	for _, c := range []struct {
 		fields, dst string
 		want        bool
@@ -316,8 +316,8 @@ func TestSteers(t *testing.T) {
 		{"only: {cidrs: [10.0.0.0/8]}\nskip: {cidrs: [10.0.0.1]}", "10.0.0.2:80", true},
 	} {
 		p := mustParse(t, "", "cgroup: /a\n"+oneRule+c.fields)
-		if got := p.Steers(netip.MustParseAddrPort(c.dst)); got != c.want {
-			t.Errorf("%q steers %s: %v", c.fields, c.dst, got)
+		if got := p.Guards(netip.MustParseAddrPort(c.dst)); got != c.want {
+			t.Errorf("%q guards %s: %v", c.fields, c.dst, got)
 		}
 	}
 }

@@ -2,7 +2,7 @@
 // nothing of the kernel or of sockets.
 //
 // [Parse] turns one file into a [Policy], which says what is guarded
-// ([Policy.Steers]), what is decrypted ([Policy.Inspects]) and which [Rule] a
+// ([Policy.Guards]), what is decrypted ([Policy.Inspects]) and which [Rule] a
 // request meets ([Policy.Match], on a URL from [AppendURL]). A [Set] holds the
 // policies in force, and says which one selects a cgroup or a pod. A [Dir]
 // produces a Set from a directory, and another whenever the directory changes.
@@ -143,16 +143,21 @@ func (p *Policy) Match(url []byte) *Rule {
 	return rule
 }
 
-// Steers reports whether a connection to dst is guarded.
-func (p *Policy) Steers(dst netip.AddrPort) bool {
+// Splits reports whether some rule has a "per".
+func (p *Policy) Splits() bool {
+	return slices.ContainsFunc(p.Rules, func(r Rule) bool { return r.Per != Per{} })
+}
+
+// Guards reports whether a connection to dst is guarded.
+func (p *Policy) Guards(dst netip.AddrPort) bool {
 	addr := dst.Addr().Unmap().WithZone("")
 	holdsAddr := func(prefix netip.Prefix) bool { return prefix.Contains(addr) }
-	return p.SteersPort(dst.Port()) && !slices.ContainsFunc(p.Skip.CIDRs, holdsAddr) &&
+	return p.GuardsPort(dst.Port()) && !slices.ContainsFunc(p.Skip.CIDRs, holdsAddr) &&
 		(len(p.Only.CIDRs) == 0 || slices.ContainsFunc(p.Only.CIDRs, holdsAddr))
 }
 
-// SteersPort is the half of [Policy.Steers] that looks at the port.
-func (p *Policy) SteersPort(port uint16) bool {
+// GuardsPort is the half of [Policy.Guards] that looks at the port.
+func (p *Policy) GuardsPort(port uint16) bool {
 	return !slices.Contains(p.Skip.Ports, port) && (len(p.Only.Ports) == 0 || slices.Contains(p.Only.Ports, port))
 }
 

@@ -20,7 +20,8 @@ func AppendURL(dst []byte, scheme string, authority, target []byte) []byte {
 			dst, target = append(dst[:start], own...), rest
 			if rest, ok := bytes.CutPrefix(rest, []byte("//")); ok {
 				end := indexOrEnd(rest, "/?#")
-				if target = rest[end:]; end > 0 {
+				target = rest[end:]
+				if end > 0 {
 					authority = rest[:end]
 				}
 			}

@@ -89,7 +89,8 @@ func (w *Watcher) Watch(ctx context.Context, apply func(*Set)) {
 				apply(set)
 			}
 			timer.Reset(scanInterval)
-			if near = false; !settled {
+			near = false
+			if !settled {
 				scanSoon()
 			}
 		}

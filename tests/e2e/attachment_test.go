@@ -39,7 +39,7 @@ func attachmentOf(t *testing.T, node *rig.Node, function string) attachment {
 	return status.Functions[i]
 }
 
-// interfaces lists the steered interfaces, each with its namespace.
+// interfaces lists the guarded interfaces, each with its namespace.
 func (a attachment) interfaces() string {
 	var names []string
 	for _, ns := range a.Namespaces {

@@ -16,7 +16,7 @@ import (
 )
 
 // The kernel applies skip and only in bpf/classify.h, and the agent in
-// [policy.Policy.Steers]. Under deny with no agent, connect fails with
+// [policy.Policy.Guards]. Under deny with no agent, connect fails with
 // ECONNREFUSED exactly where the kernel would guard. The functions have no
 // interface up, so every other connect fails for want of a route, and no packet
 // is ever sent.
@@ -58,8 +58,8 @@ func TestTheKernelAndTheAgentAgreeOnSkipAndOnly(t *testing.T) {
 				t.Fatalf("there is a route to %s", dst)
 			}
 			guarded := errors.Is(err, syscall.ECONNREFUSED)
-			if guarded != p.Steers(dst) {
-				t.Fatalf("skip %v, only %v: connect to %s gave %q, but Steers is %v", p.Skip, p.Only, dst, err, p.Steers(dst))
+			if guarded != p.Guards(dst) {
+				t.Fatalf("skip %v, only %v: connect to %s gave %q, but Guards is %v", p.Skip, p.Only, dst, err, p.Guards(dst))
 			}
 			verdicts[guarded]++
 		}

@@ -141,7 +141,7 @@ func TestAnAgentThatStopsLetsItsPredecessorDrain(t *testing.T) {
 	second.Signal(syscall.SIGTERM)
 
 	rig.Eventually(t, "new connections go direct", func() bool { return a.Admitted(3, api.URL, rig.NewTrace()) == 3 })
-	rig.Equal(t, "the function is still steered", attachmentOf(t, node, "a").interfaces() != "", true)
+	rig.Equal(t, "the function is still guarded", attachmentOf(t, node, "a").interfaces() != "", true)
 	first.finish(t, api)
 	second.Success()
 }

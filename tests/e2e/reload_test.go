@@ -46,7 +46,7 @@ func TestAReloadKeepsCountsAndReachesOpenConnections(t *testing.T) {
 	awaitLimit(t, session, trace, 1)
 }
 
-func TestAReloadChangesWhatIsSteered(t *testing.T) {
+func TestAReloadChangesWhatIsGuarded(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)

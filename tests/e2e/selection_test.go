@@ -103,7 +103,7 @@ func TestAGlobWithoutAKeyMakesEachCgroupAFunction(t *testing.T) {
 	wantUnguarded(t, node.Function("/tenants/y/database"), api.URL)
 }
 
-func TestTheAgentNeverSteersItself(t *testing.T) {
+func TestTheAgentNeverGuardsItself(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)

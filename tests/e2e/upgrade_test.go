@@ -220,7 +220,7 @@ func TestContainersBornDuringAnUpgradeAreCounted(t *testing.T) {
 	agent := node.Start()
 
 	// As in Kubernetes, the successor has a cgroup of its own. Here the policy
-	// even selects it, which must not get its connections steered.
+	// even selects it, which must not get its connections guarded.
 	next := node.Function("/system/successor").Spawn(node.Command("run"))
 	for i, after := 0, 0; after < 3; i++ {
 		c := node.Container(fmt.Sprint("/fn/", i))

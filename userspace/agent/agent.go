@@ -47,7 +47,7 @@ type agent struct {
 	datapath  *loader.Datapath
 	table     *limiter.Table
 	store     *store.Store // nil without --store
-	inbound   *arrivals.Observer
+	arrivals  *arrivals.Observer
 	pods      *kube.Pods // nil without --node-name
 	guard     *decide.Guard
 	roster    *functions.Roster
@@ -94,7 +94,7 @@ func Run(ctx context.Context, config Config) error {
 
 func run(ctx context.Context, config Config) (err error) {
 	a := &agent{Config: config, crew: newCrew(), started: time.Now(), state: loader.State(config.StateDir)}
-	a.complaints = logs.New(1.0/60, 1)
+	a.complaints = logs.NewThrottle(1.0/60, 1)
 	a.scanned.Store(new([]namespaces.Function))
 
 	previous, err := a.claim(ctx)
@@ -173,7 +173,7 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 	}
 	a.loadOrders()
 	// The predecessor has stopped reading the ring. What was held since waits there.
-	a.inbound.Start()
+	a.arrivals.Start()
 	a.gate.Start(a.fail)
 	a.announce(previous)
 	return nil

@@ -27,7 +27,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		}
 	}
 	if a.MountBPFFS {
-		if err := mountBPFFS(a.BPFFS); err != nil {
+		if err := loader.EnsureBPFFS(a.BPFFS); err != nil {
 			return err
 		}
 	}
@@ -42,11 +42,11 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 
 	a.table = limiter.NewTable(a.MaxTraces)
 	a.table.SetPatience(stepStalls * a.StallTimeout)
-	if a.inbound, err = arrivals.New(a.CgroupRoot, a.datapath, a.Logger); err != nil {
+	if a.arrivals, err = arrivals.New(a.CgroupRoot, a.datapath, a.Logger); err != nil {
 		return err
 	}
-	a.onClose(a.inbound.Close)
-	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.inbound, Served: a.inbound, Listens: listeners.New(a.CgroupRoot).Listens}
+	a.onClose(a.arrivals.Close)
+	deciding := decide.Options{Limiter: a.table, Logger: a.Logger, Received: a.arrivals, Served: a.arrivals, Listens: listeners.New(a.CgroupRoot).Listens}
 	if a.Store.URL != "" {
 		a.Store.Logger = a.Logger
 		if a.store, err = store.Open(a.table, a.Store); err != nil {
@@ -55,7 +55,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		a.onClose(a.store.Close)
 		deciding.Limiter, deciding.Remote = a.store, true
 	}
-	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Arrivals: a.inbound, Logger: a.Logger}
+	selecting := functions.Options{Root: a.CgroupRoot, Kernel: a.datapath, Arrivals: a.arrivals, Logger: a.Logger}
 	if err := a.watchPods(ctx, set); err != nil {
 		return err
 	}
@@ -66,7 +66,7 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	deciding.Memory = memory.NewPool()
 	limit := memory.NewLimit(deciding.Memory, a.Logger)
 	a.background(func() { limit.Follow(a.work) })
-	a.inbound.KeepBeside(deciding.Memory)
+	a.arrivals.KeepBeside(deciding.Memory)
 
 	a.guard = decide.New(deciding)
 	a.onClose(func() { a.attempt(1, "the last refusals to be diagnosed and logged", a.guard.Flush) })
@@ -86,6 +86,6 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 		return err
 	}
 	a.onClose(a.gate.Close)
-	a.inbound.Connect(arrivals.Charging{Guard: a.guard, Roster: a.roster, Sockets: a.gate.Sockets})
+	a.arrivals.Connect(arrivals.Charging{Guard: a.guard, Roster: a.roster, Sockets: a.gate.Sockets})
 	return nil
 }

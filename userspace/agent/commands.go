@@ -134,15 +134,11 @@ func functionOf(all []functions.Function, name string) (key string, found bool) 
 		if f.Name == name {
 			return name, true
 		}
-		if value, ok := strings.CutPrefix(name, f.Name+"/"); ok && value != "" && len(f.Name) > len(key) && splits(f.Policy) {
+		if value, ok := strings.CutPrefix(name, f.Name+"/"); ok && value != "" && len(f.Name) > len(key) && f.Policy.Splits() {
 			key, found = f.Name, true
 		}
 	}
 	return key, found
-}
-
-func splits(p *policy.Policy) bool {
-	return slices.ContainsFunc(p.Rules, func(r policy.Rule) bool { return r.Per != policy.Per{} })
 }
 
 func describeBlock(o orders.Order) admin.Block {

@@ -127,7 +127,7 @@ func (a *agent) dropEndedOrders() error {
 
 // followOrders ends blocks on time, and keeps in step with the store, until ctx ends.
 func (a *agent) followOrders(ctx context.Context) {
-	complaints := logs.New(1.0/60, 1)
+	complaints := logs.NewThrottle(1.0/60, 1)
 	for {
 		if err := a.keepOrders(); err != nil && complaints.Allow("") {
 			a.Logger.Warn("cannot carry out all blocks and resets", "error", err)

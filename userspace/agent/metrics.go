@@ -36,7 +36,7 @@ var (
 
 // register exports the parts until they are closed.
 func (a *agent) register() {
-	a.metrics.export(a.guard, a.inbound, (*collector)(a))
+	a.metrics.export(a.guard, a.arrivals, (*collector)(a))
 	if a.store != nil {
 		a.metrics.export(a.store)
 	}

@@ -100,7 +100,7 @@ func (a *agent) reviewUnread(before []functions.Function) {
 	if a.stopping.Load() {
 		return // the policies in force may be a successor's
 	}
-	cut, err := a.gate.ReviewUnread(before, a.inbound.TLSServer)
+	cut, err := a.gate.ReviewUnread(before, a.arrivals.TLSServer)
 	if cut > 0 {
 		a.Logger.Info("cut unread connections that now meet a budget of 0, or whose host is now inspected", "connections_cut", cut)
 	}

@@ -87,9 +87,9 @@ func (a *agent) Status() admin.Status {
 	for _, f := range functions {
 		function := describe(f)
 		function.Blocked = blocked[f.Name]
-		function.TracesFallback = a.inbound.Fallback(f.Name)
-		function.EndsTLS = a.inbound.EndsTLS(f.Name)
-		function.InheritsListener = !f.Policy.IgnoreArrivals && a.inbound.InheritsListener(f.Name)
+		function.TracesFallback = a.arrivals.Fallback(f.Name)
+		function.EndsTLS = a.arrivals.EndsTLS(f.Name)
+		function.InheritsListener = !f.Policy.IgnoreArrivals && a.arrivals.InheritsListener(f.Name)
 		function.OpenConnections, function.UnguardedConnections = a.datapath.OpenConnections(f.Name), unguarded[f.Name]
 		function.Kernel, function.Stats = admin.Tally(tallies[f.Name]), describeStats(stats[f.Name])
 		status.Functions = append(status.Functions, function)

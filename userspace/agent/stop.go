@@ -22,7 +22,7 @@ func (a *agent) stop() (superseded bool, err error) {
 	// connections finish. All parts still run, for their requests are still charged.
 	a.datapath.Retire()
 	a.gate.Yield()
-	a.inbound.Yield()
+	a.arrivals.Yield()
 	a.drain(deadline)
 
 	// 2. A predecessor that still drains needs the namespaces, and this agent's counts.

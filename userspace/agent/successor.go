@@ -61,7 +61,7 @@ func (a *agent) failing() []namespaces.Function {
 func (a *agent) takeCounts(ctx context.Context, previous *upgrade.Predecessor) error {
 	ctx, cancel := a.await(ctx, stepStalls, "the running agent's counts")
 	defer cancel()
-	if err := previous.TakeCounts(ctx, a.inbound.Restore, a.table.TakeOver); err != nil {
+	if err := previous.TakeCounts(ctx, a.arrivals.Restore, a.table.TakeOver); err != nil {
 		return fmt.Errorf("%w: %w", errTakeover, err)
 	}
 	return nil

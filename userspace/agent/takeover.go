@@ -15,7 +15,7 @@ func (a *agent) newSuccession() *upgrade.Succession {
 		Patience:       meetingStalls * a.StallTimeout,
 		Describe:       a.standing,
 		OpenBPFFS:      a.state.SharePins,
-		SnapshotTraces: a.inbound.Snapshot,
+		SnapshotTraces: a.arrivals.Snapshot,
 		HandOverCounts: a.table.HandOver,
 	}, a, a.Logger)
 }
@@ -49,7 +49,7 @@ func (a *agent) Resume() {
 func (a *agent) Resign(terms upgrade.Terms) {
 	a.stopping.Store(true)
 	a.gate.Yield()
-	a.inbound.Yield()
+	a.arrivals.Yield()
 	a.successorsDrain.Store(int64(terms.DrainTimeout))
 	a.commands.Close()
 	if terms.TookMetrics {

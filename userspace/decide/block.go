@@ -26,7 +26,8 @@ func (g *Guard) SetBlocks(blocks []Block) {
 	}
 	next := make(map[string]*blockInForce, len(blocks))
 	for _, b := range blocks {
-		if next[b.Function] = g.blockOf(b.Function); next[b.Function] == nil || !next[b.Function].until.Equal(b.Until) {
+		next[b.Function] = g.blockOf(b.Function)
+		if next[b.Function] == nil || !next[b.Function].until.Equal(b.Until) {
 			next[b.Function] = &blockInForce{until: b.Until}
 		}
 	}

@@ -56,7 +56,7 @@ func (c *Caller) Bind(s policy.Selection) {
 	} else {
 		next.Selection, next.function = s, c.guard.acquire(s.Function)
 		next.source = &callgraph.Source{Function: s.Function, Cgroup: c.cgroup}
-		if slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool { return r.Per != policy.Per{} }) {
+		if s.Policy.Splits() {
 			next.function.splits.Store(true)
 		}
 		next.limitsWaiting = slices.ContainsFunc(s.Policy.Rules, func(r policy.Rule) bool {
@@ -171,7 +171,8 @@ func (m Match) decide(url []byte, id trace.ID, fields header.Fields, isOpen func
 	case b.Policy.ReceivedTraces && traced && g.options.Received != nil && !g.options.Received.Lookup(b.Function, c.cgroup, id):
 		d.MadeUp, charge.Trace = true, trace.ID{}
 	case b.Policy.InheritedTraces && !traced:
-		if charge.Trace = g.inherit(b, charge, url); !charge.Trace.IsZero() {
+		charge.Trace = g.inherit(b, charge, url)
+		if !charge.Trace.IsZero() {
 			d.Trace, d.Inherited = charge.Trace, true
 			defer b.function.heirs.charged(charge.Trace)
 		}

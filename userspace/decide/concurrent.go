@@ -49,7 +49,8 @@ func (r *waitingRoom) join(charge *limiter.Charge) (_ Place, demand int64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	l := r.lines[key]
-	if demand = 1; l != nil {
+	demand = 1
+	if l != nil {
 		demand += l.waiting
 	}
 	if demand > charge.Limits.Concurrent && !key.observe {
@@ -89,7 +90,8 @@ func (p Place) Return() {
 	r := l.room
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if l.set(l.waiting-1, l.limit); l.waiting == 0 {
+	l.set(l.waiting-1, l.limit)
+	if l.waiting == 0 {
 		delete(r.lines, l.key)
 		spareLines.Put(l)
 	}

@@ -29,7 +29,7 @@ type function struct {
 	line        turns.Line
 	matching    matching
 	heirs       heirs
-	dialled     dialled
+	unread      unreadConnections
 	// paths has the calls that found global or total at least half spent.
 	paths  callgraph.Paths
 	values values
@@ -74,7 +74,8 @@ func (f *function) hitLimit(name string, now time.Time) (count uint64, due bool)
 	defer f.mu.Unlock()
 	hits := f.limits[name]
 	hits.count++
-	if due = now.Sub(hits.logged) >= limitLogInterval; due {
+	due = now.Sub(hits.logged) >= limitLogInterval
+	if due {
 		hits.logged = now
 	}
 	if f.limits == nil {

@@ -108,7 +108,8 @@ func (g *Guard) acquire(name string) *function {
 func (g *Guard) release(f *function) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if f.callers--; f.callers == 0 {
+	f.callers--
+	if f.callers == 0 {
 		delete(g.functions, f.name)
 	}
 }

@@ -63,7 +63,8 @@ func (g *Guard) inherit(b *binding, charge limiter.Charge, url []byte) (best tra
 func (h *heirs) charged(id trace.ID) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.pending[id]--; h.pending[id] == 0 {
+	h.pending[id]--
+	if h.pending[id] == 0 {
 		delete(h.pending, id)
 	}
 }

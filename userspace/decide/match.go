@@ -63,7 +63,8 @@ func (c *Caller) MatchAtOnce(url []byte) (_ Match, done bool) {
 	var work int
 	var began time.Duration
 	goOn := func(more int) bool {
-		if work += more; work <= freeWork {
+		work += more
+		if work <= freeWork {
 			return true
 		}
 		now := time.Since(epoch)

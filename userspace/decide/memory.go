@@ -3,9 +3,10 @@ package decide
 // Allowance is the most bytes that one function may have reserved at a time.
 const Allowance = 64 << 20
 
+// The limits on memory, as the metrics name them.
 const (
 	limitBuffered   = "buffered_bytes"
-	limitNodeMemory = "node_memory"
+	LimitNodeMemory = "node_memory"
 )
 
 // Reserve takes bytes for buffers, both from the function's allowance and from the
@@ -33,7 +34,7 @@ func (c *Caller) take(bytes int, reserved int64) bool {
 		limit = limitBuffered
 		f.reserved.Add(-reserved)
 	case !c.guard.options.Memory.Take(&f.account, bytes):
-		limit = limitNodeMemory
+		limit = LimitNodeMemory
 		f.reserved.Add(-reserved)
 	default:
 		c.held, c.reserved = c.held+bytes, c.reserved+reserved

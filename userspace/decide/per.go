@@ -121,8 +121,8 @@ func appendValueText(dst, raw []byte) []byte {
 func (vs *values) use(function string, text []byte, life time.Duration, now time.Time) *value {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
-	place := vs.byText[string(text)]
-	if place == nil {
+	element := vs.byText[string(text)]
+	if element == nil {
 		vs.forgetExpired(now)
 		if len(vs.byText) >= MaxValues {
 			return nil
@@ -130,13 +130,13 @@ func (vs *values) use(function string, text []byte, life time.Duration, now time
 		name := function + "/" + string(text)
 		return vs.enqueue(&value{text: name[len(function)+1:], name: name}, life, now)
 	}
-	v := place.Value.(*value)
+	v := element.Value.(*value)
 	if life > v.life {
-		vs.byLife[v.life].Remove(place)
+		vs.byLife[v.life].Remove(element)
 		return vs.enqueue(v, life, now)
 	}
 	v.expires = now.Add(v.life)
-	vs.byLife[v.life].MoveToBack(place)
+	vs.byLife[v.life].MoveToBack(element)
 	return v
 }
 

@@ -64,8 +64,8 @@ func (vs *values) live(now time.Time) []*value {
 	defer vs.mu.Unlock()
 	vs.forgetExpired(now)
 	live := make([]*value, 0, len(vs.byText))
-	for _, place := range vs.byText {
-		live = append(live, place.Value.(*value))
+	for _, element := range vs.byText {
+		live = append(live, element.Value.(*value))
 	}
 	return live
 }

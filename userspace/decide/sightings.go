@@ -123,7 +123,8 @@ func (s *sightings) join(b *binding) {
 func (s *sightings) part(p *party) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if p.callers--; p.callers > 0 {
+	p.callers--
+	if p.callers > 0 {
 		return
 	}
 	delete(s.parties, p.partyKey)

@@ -106,7 +106,7 @@ func TestASlowReloadStallsNoOtherFunction(t *testing.T) {
 	}
 }
 
-func TestACgroupIsSteeredOnlyOnceItsArrivalsAreWatched(t *testing.T) {
+func TestACgroupIsGuardedOnlyOnceItsArrivalsAreWatched(t *testing.T) {
 	n := newNode(t, t.TempDir())
 	a := n.make("/a")
 	r := n.start(policies(t))

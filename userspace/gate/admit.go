@@ -36,7 +36,8 @@ func (g *Gate) admit(held *loader.Record) {
 
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		if g.waiting[r.Cgroup]--; g.waiting[r.Cgroup] == 0 {
+		g.waiting[r.Cgroup]--
+		if g.waiting[r.Cgroup] == 0 {
 			delete(g.waiting, r.Cgroup)
 		}
 		if sockets := g.namespaces.Sockets(r.Netns); ready && sockets != nil && r.Kind != loader.Uncovered {
@@ -59,7 +60,7 @@ func (g *Gate) prepareWay(r *loader.Record) bool {
 	way := r.Segment.Way.Interface
 	_, goesTo := r.Segment.Ends()
 	local := way == loader.LoopbackIndex && goesTo == r.Asked() // and not to a mesh's proxy, or a Service
-	if r.Kind == loader.Unclassified && (!lease.Policy.Steers(r.Asked()) || lease.Container && local) {
+	if r.Kind == loader.Unclassified && (!lease.Policy.Guards(r.Asked()) || lease.Container && local) {
 		return false
 	}
 
@@ -101,12 +102,12 @@ func (m *missedSockets) again(socket uint64) bool {
 	return m[socket%uint64(len(m))].Swap(socket) == socket
 }
 
-// place is where a connection comes from.
-type place struct{ cgroup, netns uint64 }
+// A source is where a connection comes from.
+type source struct{ cgroup, netns uint64 }
 
-func placeOf(r *loader.Record) place { return place{r.Cgroup, r.Netns} }
+func sourceOf(r *loader.Record) source { return source{r.Cgroup, r.Netns} }
 
-// A detour is the records of a place that this agent does not know yet, in order.
+// A detour is the records of a source that this agent does not know yet, in order.
 // Another agent has admitted their connections, or the cgroup has gone since.
 type detour struct {
 	records []loader.Record
@@ -114,21 +115,22 @@ type detour struct {
 }
 
 func (g *Gate) divert(r *loader.Record) {
-	from := placeOf(r)
+	from := sourceOf(r)
 	d := g.detours[from]
 	if d == nil {
 		d = &detour{}
 		g.detours[from] = d
 		g.errands.Go(func() { g.rejoin(from) })
 	}
-	if d.bytes += r.Segment.Size(); d.bytes <= maxDiverted {
+	d.bytes += r.Segment.Size()
+	if d.bytes <= maxDiverted {
 		d.records = append(d.records, *r)
 		d.records[len(d.records)-1].Segment = r.Segment.Clone()
 	}
 }
 
-// rejoin finds out about a place, and then deals with its records.
-func (g *Gate) rejoin(from place) {
+// rejoin finds out about a source, and then deals with its records.
+func (g *Gate) rejoin(from source) {
 	var id functions.Identity
 	if lease := g.identify(from.cgroup); lease != nil {
 		defer lease.Release()

@@ -109,15 +109,16 @@ func (g *Gate) keep(c *connection) {
 // giveUp ends the wait for the rest of a head, unless that is in the ring by now.
 func (g *Gate) giveUp(c *connection) {
 	g.catchUp()
-	g.report(c, func() {
-		if c.gathering = nil; g.reads {
+	g.runEvent(c, func() {
+		c.gathering = nil
+		if g.reads {
 			c.GiveUp(c)
 		}
 	})
 }
 
-// report runs an event that does not come from the ring, unless it is too late for that.
-func (g *Gate) report(c *connection, event func()) (ran bool) {
+// runEvent runs an event that does not come from the ring, unless it is too late for that.
+func (g *Gate) runEvent(c *connection, event func()) (ran bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if c.forgotten || c.stale() || c.slot.Mode() != loader.Holding {
@@ -174,7 +175,7 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	}
 	g.errands.Go(func() {
 		decision := ask(caller.Match(url), url, kept, from)
-		if !g.report(c, func() { c.Decided(c, decision) }) {
+		if !g.runEvent(c, func() { c.Decided(c, decision) }) {
 			decision.Place.Return()
 		}
 	})

@@ -70,7 +70,7 @@ func (g *Gate) cut(of []functions.Function, choose func(openConnections) ([]sock
 		open.sockets = slices.DeleteFunc(outbound, func(s sockets.Socket) bool {
 			member, ours := members[s.Cgroup]
 			_, slotted := modes[s.Cookie]
-			return !ours || !member.Policy.Steers(g.Datapath.Asked(s.Cookie, s.Remote)) || !slotted && toSidecar(member, s)
+			return !ours || !member.Policy.Guards(g.Datapath.Asked(s.Cookie, s.Remote)) || !slotted && toSidecar(member, s)
 		})
 		doomed, err := choose(open)
 		n, failed := open.reset(doomed, destroyIn(ns))

@@ -80,7 +80,7 @@ type Gate struct {
 	busy     map[uint32]*connection // by slot
 	awaiting map[uint32]awaiting    // by slot, of those that are not busy
 	spare    *connection            // for the next record of one that is not busy
-	detours  map[place]*detour
+	detours  map[source]*detour
 	waiting  map[uint64]int // first packets that are being admitted, by cgroup
 	batch    inject.Batch
 	url      []byte
@@ -90,10 +90,10 @@ type Gate struct {
 // changes no traffic, and until [Gate.Own] it removes nothing from any.
 func New(options Options) (_ *Gate, err error) {
 	g := &Gate{
-		Options: options, warnings: logs.New(1.0/60, 3), nobody: options.Guard.NewCaller(""),
+		Options: options, warnings: logs.NewThrottle(1.0/60, 3), nobody: options.Guard.NewCaller(""),
 		rescan: make(chan struct{}, 1), stopPulse: func() {}, stopReading: func() {},
 		busy: map[uint32]*connection{}, awaiting: map[uint32]awaiting{},
-		detours: map[place]*detour{}, waiting: map[uint64]int{},
+		detours: map[source]*detour{}, waiting: map[uint64]int{},
 	}
 	g.lines = lines{handle: g.handle, functionOf: func(cgroup uint64) string {
 		id, _ := g.Roster.Lookup(cgroup)

@@ -47,7 +47,8 @@ func (q *quota) giveBack(function string) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.total--
-	if q.functions[function]--; q.functions[function] == 0 {
+	q.functions[function]--
+	if q.functions[function] == 0 {
 		delete(q.functions, function)
 	}
 }

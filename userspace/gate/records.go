@@ -22,7 +22,7 @@ func (g *Gate) handle(r *loader.Record) {
 	default:
 		id, known := g.Roster.Lookup(r.Cgroup)
 		sockets := g.namespaces.Sockets(r.Netns)
-		if !known || sockets == nil || len(g.detours) > 0 && g.detours[placeOf(r)] != nil {
+		if !known || sockets == nil || len(g.detours) > 0 && g.detours[sourceOf(r)] != nil {
 			g.divert(r)
 		} else {
 			g.dispatch(r, id.Caller, sockets)
@@ -63,7 +63,8 @@ func (g *Gate) dispatch(r *loader.Record, caller *decide.Caller, sockets *inject
 	if c == nil {
 		c = g.load(r.Slot, view)
 	}
-	if c.caller = caller; caller == nil {
+	c.caller = caller
+	if caller == nil {
 		c.caller = g.nobody
 	}
 	c.sockets, c.latest = sockets, *r

@@ -81,7 +81,8 @@ func (rs *relays) end(r *relay) {
 
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	if r.closed = time.Now(); r.connected {
+	r.closed = time.Now()
+	if r.connected {
 		rs.closing = append(rs.closing, r)
 	} else {
 		rs.namespaces.Release(r.namespace)

@@ -30,7 +30,8 @@ func (g *Gate) sweepSlots(ctx context.Context) {
 				err = errors.Join(err, g.freeDead(index, socket))
 			}
 		}
-		if suspects = dead; err != nil {
+		suspects = dead
+		if err != nil {
 			g.warn("", "cannot free the slots of connections that have ended", err)
 		}
 	}
@@ -53,7 +54,8 @@ func (g *Gate) deadSlots() (map[uint32]uint64, error) {
 	var errs []error
 	for netns, slots := range watched {
 		living, err := g.socketsIn(netns, sockets.Connected)
-		if errs = append(errs, err); err == nil {
+		errs = append(errs, err)
+		if err == nil {
 			maps.DeleteFunc(slots, func(_ uint32, socket uint64) bool { return living[socket] })
 			maps.Copy(dead, slots)
 		}

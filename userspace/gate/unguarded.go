@@ -42,7 +42,7 @@ func countUnguarded(scanned []namespaces.Function, outbound []sockets.Socket, gu
 	counts := map[string]int{}
 	for _, sock := range outbound {
 		o, ok := owners[sock.Cgroup]
-		if ok && !guarded[sock.Cookie] && o.Policy.Steers(sock.Remote) && !toSidecar(o.Member, sock) {
+		if ok && !guarded[sock.Cookie] && o.Policy.Guards(sock.Remote) && !toSidecar(o.Member, sock) {
 			counts[o.function]++
 		}
 	}

@@ -2,9 +2,9 @@ package limiter
 
 import "egress-guard/policy"
 
-// decide judges a charge whose trace is at the given place, and counts it. The
+// decide judges a charge whose trace is at the given location, and counts it. The
 // caller holds the lock.
-func (t *Table) decide(charge *Charge, shared *Shared, at place, now instant) Verdict {
+func (t *Table) decide(charge *Charge, shared *Shared, at location, now instant) Verdict {
 	books := ledger{charge: charge, shared: shared, now: now, account: t.account(charge)}
 	overflow := at.overflows(charge)
 	var unlisted entry // stands for a trace that is not in the table
@@ -31,7 +31,7 @@ func (t *Table) decide(charge *Charge, shared *Shared, at place, now instant) Ve
 	case books.trace != nil && !at.full && !stoppedByTotal:
 		at.slot = t.traces.insert(charge.Trace, charge.Counter.ForTraces(), charge.Function)
 		if at.slot == 0 { // there is no memory for it
-			return t.decide(charge, shared, place{full: true}, now)
+			return t.decide(charge, shared, location{full: true}, now)
 		}
 		books.trace = t.traces.entries.at(at.slot)
 	}
@@ -56,7 +56,7 @@ func (t *Table) account(charge *Charge) *account {
 
 // closeEndedWindows reports and resets those of the ledger's windows that have
 // ended, so that the charge opens new ones.
-func (t *Table) closeEndedWindows(books *ledger, at place) {
+func (t *Table) closeEndedWindows(books *ledger, at location) {
 	for _, budget := range windowed {
 		current := books.window(budget)
 		if current == nil {

@@ -163,7 +163,8 @@ func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) err
 		for s != 0 {
 			e := &counts.entries[s]
 			part = append(part, savedTrace{e.key.id, e.key.counter, e.owner, e.user, e.lifetime, e.expires, e.local})
-			if s = e.next; s == 0 || len(part) == parcelLen {
+			s = e.next
+			if s == 0 || len(part) == parcelLen {
 				if err := next.send(parcel{Traces: part}, t.patience); err != nil {
 					return err
 				}

@@ -42,7 +42,8 @@ func (in *interner[K]) acquire(key K) uint32 {
 }
 
 func (in *interner[K]) release(n uint32) {
-	if in.refs[n]--; in.refs[n] == 0 {
+	in.refs[n]--
+	if in.refs[n] == 0 {
 		var none K
 		delete(in.numbers, in.keys[n])
 		in.keys[n] = none

@@ -44,7 +44,8 @@ func (t *Table) sweep(ctx context.Context) {
 	defer t.mu.Unlock()
 	now, steps := t.now(), 0
 	step := func() {
-		if steps++; steps%batch == 0 {
+		steps++
+		if steps%batch == 0 {
 			t.yield()
 		}
 	}

@@ -128,21 +128,21 @@ func (t *Table) Probe(c Charge) Presence {
 
 func (t *Table) now() instant { return time.Since(t.epoch) }
 
-// A place is where a charge's trace is, or whether it can be put anywhere.
-type place struct {
+// A location is where a charge's trace is, or whether it can be put anywhere.
+type location struct {
 	slot slot
 	full bool
 }
 
 // overflows reports whether c is charged as untraced for want of room. A budget
 // of 0 admits none, and needs no room to say so.
-func (at place) overflows(c *Charge) bool {
+func (at location) overflows(c *Charge) bool {
 	return at.full && c.Limits.Local != 0 && c.Limits.Lifetime != 0
 }
 
-// locate finds the place of c's trace, and the time at which that holds. When
+// locate finds the location of c's trace, and the time at which that holds. When
 // much has to be reclaimed first, it lets other charges in meanwhile.
-func (t *Table) locate(c *Charge) (place, instant) {
+func (t *Table) locate(c *Charge) (location, instant) {
 	for {
 		now := t.now()
 		if at, ok := t.tryLocate(c, now); ok {
@@ -154,27 +154,27 @@ func (t *Table) locate(c *Charge) (place, instant) {
 
 // tryLocate reclaims expired entries for as long as they are in the way, and
 // reports false if a batch of them was not enough.
-func (t *Table) tryLocate(c *Charge, now instant) (place, bool) {
+func (t *Table) tryLocate(c *Charge, now instant) (location, bool) {
 	if c.Trace.IsZero() {
-		return place{}, true
+		return location{}, true
 	}
 	if s := t.traces.find(c.Trace, c.Counter.ForTraces()); s != 0 {
 		if t.traces.entries.at(s).expires > now {
-			return place{slot: s}, true
+			return location{slot: s}, true
 		}
 		t.forget(s)
 	}
 	for range batch {
 		if t.hasRoom(c.Function) {
-			return place{}, true
+			return location{}, true
 		}
 		s := t.traces.expired(now)
 		if s == 0 {
-			return place{full: true}, true
+			return location{full: true}, true
 		}
 		t.forget(s)
 	}
-	return place{}, false
+	return location{}, false
 }
 
 // crowded reports whether one function could have its share of so many traces.

@@ -93,7 +93,7 @@ func (t *Table) restore(p, names *parcel) error {
 		t.traces.enqueue(s)
 	}
 	for _, r := range p.Journal {
-		at, ok := place{}, false
+		at, ok := location{}, false
 		for !ok {
 			at, ok = t.tryLocate(&r.Charge, r.At)
 		}

@@ -25,9 +25,9 @@ type Throttle struct {
 	pruneAt int
 }
 
-// New returns a Throttle that allows each key burst events at once, and
+// NewThrottle returns a Throttle that allows each key burst events at once, and
 // perSecond after that.
-func New(perSecond float64, burst int) *Throttle {
+func NewThrottle(perSecond float64, burst int) *Throttle {
 	return &Throttle{perSecond: rate.Limit(perSecond), burst: burst, buckets: make(map[string]*rate.Limiter)}
 }
 

@@ -9,7 +9,7 @@ import (
 
 func TestKeysHaveBucketsOfTheirOwn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		th := New(1, 2)
+		th := NewThrottle(1, 2)
 		for i, want := range []bool{true, true, false} {
 			if empty, got := th.Empty("a"), th.Allow("a"); got != want || empty == want {
 				t.Errorf("event %d: empty %v, allowed %v", i, empty, got)
@@ -27,7 +27,7 @@ func TestKeysHaveBucketsOfTheirOwn(t *testing.T) {
 
 func TestOnlyFullBucketsAreDropped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		th := New(1, 1)
+		th := NewThrottle(1, 1)
 		for i := range 10 * minPrune {
 			time.Sleep(time.Second)
 			th.Allow("busy")

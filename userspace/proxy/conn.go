@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy/http2"
 	"egress-guard/userspace/proxy/stream"
 )
 
@@ -21,7 +22,7 @@ const (
 
 // The names under which limits are counted.
 const (
-	limitHeadSize  = "head_size"
+	limitHeadSize  = http2.LimitHeadSize
 	limitTLSLayers = "tls_layers"
 )
 
@@ -73,17 +74,17 @@ func scheme(client *stream.Leg) string {
 	return "http"
 }
 
-// step is what a connection does once an HTTP/1 session is over.
-type step uint8
+// A continuation is what a connection does once an HTTP/1 session is over.
+type continuation uint8
 
 const (
-	stepClose   step = iota // both directions have ended
-	stepSession             // a tunnel or an h2c upgrade: look at the first bytes again
-	stepTLS
-	stepHTTP2
-	stepRelay
-	stepHangUp // the last response has been sent, and the client may still be sending
-	stepQuit   // the proxy is draining, and no request is open
+	thenClose   continuation = iota // both directions have ended
+	thenSession                     // a tunnel or an h2c upgrade: look at the first bytes again
+	thenTLS
+	thenHTTP2
+	thenRelay
+	thenHangUp // the last response has been sent, and the client may still be sending
+	thenQuit   // the proxy is draining, and no request is open
 )
 
 // dispatch serves whatever the client speaks on these legs, to its end.
@@ -96,20 +97,20 @@ func (c *conn) dispatch(client, upstream *stream.Leg, from *Resume) {
 	first := newSession(c, client, upstream)
 	first.resume(from)
 	next := first.run()
-	for next == stepSession {
+	for next == thenSession {
 		next = newSession(c, client, upstream).run()
 	}
 	switch next {
-	case stepTLS:
+	case thenTLS:
 		c.serveTLS(client, upstream)
-	case stepHTTP2:
+	case thenHTTP2:
 		c.serveHTTP2(client, upstream)
-	case stepRelay:
+	case thenRelay:
 		c.countOpaque()
 		stream.Relay(client, upstream)
-	case stepHangUp:
+	case thenHangUp:
 		c.hangUp(client, upstream)
-	case stepQuit:
+	case thenQuit:
 		_ = client.CloseWrite()
 		_ = upstream.CloseWrite()
 	default:

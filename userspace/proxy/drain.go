@@ -52,9 +52,9 @@ func (s *session) drained(idle bool) bool {
 // quit ends a session that is drained.
 func (s *session) quit(pipelined []byte) (int, error) {
 	if len(pipelined) > 0 {
-		return len(pipelined), s.handOn(stepHangUp)
+		return len(pipelined), s.handOn(thenHangUp)
 	}
-	return 0, s.handOn(stepQuit)
+	return 0, s.handOn(thenQuit)
 }
 
 // mayTakeRequest reports whether the next request may be decided now. A client

@@ -13,7 +13,7 @@ import (
 
 // resets bounds how fast a function may open streams only to cancel them, which
 // costs the server much and escapes its limit on concurrent streams.
-var resets = logs.New(1000, 10_000)
+var resets = logs.NewThrottle(1000, 10_000)
 
 // serveHTTP2 serves a connection whose client has begun the HTTP/2 preface.
 func (c *conn) serveHTTP2(client, upstream *stream.Leg) {

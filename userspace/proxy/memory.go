@@ -23,8 +23,6 @@ const (
 const (
 	// shedInterval gives connections that have been reset the time to let go of their memory.
 	shedInterval = 10 * time.Millisecond
-
-	limitNodeMemory = "node_memory"
 )
 
 // allowance is a function's memory as one connection uses it.
@@ -96,7 +94,7 @@ func (p *Proxy) shed(bytes, biggest int) {
 		victim := h.conns[0]
 		h.conns, h.bytes, bytes = h.conns[1:], h.bytes-victim.bytes, bytes-victim.bytes
 		victim.shed = true
-		victim.caller.CountLimit(limitNodeMemory)
+		victim.caller.CountLimit(decide.LimitNodeMemory)
 		go victim.Abort() // which waits for a request that is being decided
 	}
 }

@@ -62,7 +62,8 @@ func (q *queue) push(asked http1.Asked, place decide.Place) (full bool) {
 	}
 	q.sent.Add(1)
 	q.claimed = false
-	if q.places.Add(place); q.abandoned {
+	q.places.Add(place)
+	if q.abandoned {
 		q.places.ReturnAll()
 	}
 	return full

@@ -109,14 +109,14 @@ func (s *session) answer(data []byte) (int, error) {
 		if !s.answered(own) && !s.Stopped() {
 			return len(data), stream.ErrPause
 		}
-		return len(data), s.handOn(stepHangUp)
+		return len(data), s.handOn(thenHangUp)
 	}
 	if !s.answered(0) {
 		return 0, stream.ErrPause
 	}
 	if s.Ended() || s.unsure.Load() || s.conn.proxy.isDraining() {
 		r.close = true
-		return len(data), s.handOn(stepHangUp)
+		return len(data), s.handOn(thenHangUp)
 	}
 	if err := s.sendReply(); err != nil {
 		return 0, err
@@ -127,14 +127,14 @@ func (s *session) answer(data []byte) (int, error) {
 }
 
 // sendFinalReply runs when both pumps have stopped.
-func (s *session) sendFinalReply() step {
+func (s *session) sendFinalReply() continuation {
 	serverAnswered := s.reply.queued && s.queue.within(0)
 	switch {
 	case s.reply.status == 0, s.Ended():
 	case s.unsure.Load():
 		// The reply might land inside a response, and a close might pass for the end of one.
 		s.conn.PassReset()
-		return stepClose
+		return thenClose
 	case !s.response.Started() && !serverAnswered && !s.switched && (s.reply.queued || !s.queue.isSealed()):
 		_ = s.sendReply()
 	}
@@ -142,7 +142,7 @@ func (s *session) sendFinalReply() step {
 		// The server has part of a request, and must not take a close for its end.
 		s.Upstream.Reset()
 	}
-	return stepHangUp
+	return thenHangUp
 }
 
 func grpcWebType(request header.Fields) string {

@@ -166,7 +166,8 @@ func (s *session) forwardLongHead(data []byte) (int, error) {
 	if ended {
 		s.longHead = nil
 	}
-	if s.body = body; body.Endless() {
+	s.body = body
+	if body.Endless() {
 		return s.relayRest(data)
 	}
 	return s.Upstream.Write(data[:n])

@@ -22,7 +22,8 @@ func (s *session) respond(data []byte) (int, error) {
 	}
 	n, last := len(data), false
 	if !s.response.Started() && s.conn.proxy.isDraining() && !s.unsure.Load() {
-		if n, last = s.nextHead(data, asked); n == 0 {
+		n, last = s.nextHead(data, asked)
+		if n == 0 {
 			return 0, nil
 		}
 	}

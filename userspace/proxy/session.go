@@ -33,7 +33,7 @@ type session struct {
 	reply    reply           // ours, waiting for its turn
 	barrier  bool            // what follows the last request must wait for the answer
 	offer    offer           // what the last request would switch to
-	next     step
+	next     continuation
 
 	grace, quiet, pipelining alarm
 
@@ -56,21 +56,21 @@ func newSession(c *conn, client, upstream *stream.Leg) *session {
 	return s
 }
 
-func (s *session) run() step {
+func (s *session) run() continuation {
 	s.Run(s.pumpRequests, s.pumpResponses)
 	switch {
 	case s.Failed():
-		return stepClose
-	case s.next == stepHangUp:
+		return thenClose
+	case s.next == thenHangUp:
 		return s.sendFinalReply()
 	case s.switched && s.offer.tunnel != "":
 		s.conn.tunnel = s.offer.tunnel
-		return stepSession
+		return thenSession
 	case s.switched && s.offer.h2c:
 		s.conn.upgraded = true
-		return stepSession
+		return thenSession
 	case s.switched:
-		return stepRelay
+		return thenRelay
 	}
 	return s.next
 }
@@ -79,7 +79,7 @@ func (s *session) pumpRequests() error {
 	defer s.queue.abandon()
 	for {
 		err := s.Client.Pump(s.request, s.Upstream, requestBody{s})
-		if leaving := s.Stopped() || s.next != stepClose; leaving || !errors.Is(err, stream.ErrNoRoom) {
+		if leaving := s.Stopped() || s.next != thenClose; leaving || !errors.Is(err, stream.ErrNoRoom) {
 			return err
 		}
 		// Bytes were lost, so no further request can be read.
@@ -110,7 +110,7 @@ func (b requestBody) Opaque() int64 {
 func (b requestBody) Skip(n int64) { b.s.body.Skip(n) }
 
 // handOn ends the session.
-func (s *session) handOn(next step) error {
+func (s *session) handOn(next continuation) error {
 	s.next = next
 	return stream.ErrStop
 }

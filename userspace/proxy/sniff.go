@@ -20,9 +20,9 @@ func (s *session) noRequest(data []byte, err error) (int, error) {
 	case first && hello.MayStart(data):
 		return s.undecided(data)
 	case first && hello.Starts(data):
-		return 0, s.handOn(stepTLS)
+		return 0, s.handOn(thenTLS)
 	case first && errors.Is(err, http1.ErrHTTP2):
-		return 0, s.handOn(stepHTTP2)
+		return 0, s.handOn(thenHTTP2)
 	case errors.Is(err, http1.ErrHTTP2) && s.enforces(nil, nil):
 		// Some servers would take streams from here on, and none would be charged.
 		s.reject(err)
@@ -50,7 +50,7 @@ func (s *session) notHTTP(data []byte) (int, error) {
 	if s.established.Load() {
 		return s.relayRest(data)
 	}
-	return 0, s.handOn(stepRelay)
+	return 0, s.handOn(thenRelay)
 }
 
 // undecided deals with bytes that may begin a request line, or be all that

@@ -107,7 +107,8 @@ func (p *peeker) Read(buf []byte) (int, error) {
 		p.err = p.leg.Fill()
 	}
 	n := copy(buf, p.leg.Held()[p.offset:])
-	if p.offset += n; n == 0 {
+	p.offset += n
+	if n == 0 {
 		return 0, p.err
 	}
 	return n, nil

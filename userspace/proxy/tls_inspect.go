@@ -54,8 +54,8 @@ var (
 // A trouble is logged once a minute for each function and host, and a function
 // has ten such lines a minute in all.
 var (
-	warningsByHost     = logs.New(1.0/60, 1)
-	warningsByFunction = logs.New(10.0/60, 10)
+	warningsByHost     = logs.NewThrottle(1.0/60, 1)
+	warningsByFunction = logs.NewThrottle(10.0/60, 10)
 )
 
 // inspect stands between the client and host with a TLS connection to each. The
@@ -79,7 +79,8 @@ func (c *conn) inspect(client, upstream *stream.Leg, host string, protocols []st
 	)
 	c.InTurns(c.caller.Line(), func() {
 		var leaf *tls.Certificate
-		if outer, leaf, alert = c.connectUpstream(upstream, host, protocols); alert == 0 {
+		outer, leaf, alert = c.connectUpstream(upstream, host, protocols)
+		if alert == 0 {
 			inner = c.acceptClient(client, host, leaf, outer.ConnectionState().NegotiatedProtocol)
 		}
 	})

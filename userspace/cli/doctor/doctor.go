@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"egress-guard/loader"
 	"egress-guard/userspace/agent"
 	"egress-guard/userspace/linux/cgroups"
 )
@@ -58,21 +59,21 @@ func failed(err error) Finding {
 // Examine runs every check.
 func Examine(options Options) []Finding {
 	privileges := agent.CheckPrivileges()
-	var places []place
-	var placesErr error
+	var namespaces []namespace
+	var namespacesErr error
 	if privileges == nil {
-		places, placesErr = findPlaces(options)
+		namespaces, namespacesErr = findNamespaces(options)
 	}
 	defer func() {
-		for _, p := range places {
-			_ = p.ns.Close()
+		for _, n := range namespaces {
+			_ = n.ns.Close()
 		}
 	}()
-	inPlaces := func(check func([]place) Finding) func(Options) Finding {
-		if placesErr != nil {
+	inNamespaces := func(check func([]namespace) Finding) func(Options) Finding {
+		if namespacesErr != nil {
 			return func(Options) Finding { return Finding{Result: Skipped, Detail: "needs the node's namespace"} }
 		}
-		return func(Options) Finding { return check(places) }
+		return func(Options) Finding { return check(namespaces) }
 	}
 
 	var findings []Finding
@@ -96,10 +97,10 @@ func Examine(options Options) []Finding {
 		{"nftables", true, checkNftables},
 		{"packet sockets", true, checkInjection},
 		{"socket diagnostics", true, checkDiagnostics},
-		{"namespaces", true, func(Options) Finding { return describePlaces(places, placesErr) }},
-		{"interfaces", true, inPlaces(checkInterfaces)},
-		{"service mesh", true, inPlaces(checkMeshes)},
-		{"mark", true, inPlaces(func(places []place) Finding { return checkMark(options.Mark, places) })},
+		{"namespaces", true, func(Options) Finding { return describeNamespaces(namespaces, namespacesErr) }},
+		{"interfaces", true, inNamespaces(checkInterfaces)},
+		{"service mesh", true, inNamespaces(checkMeshes)},
+		{"mark", true, inNamespaces(func(namespaces []namespace) Finding { return checkMark(options.Mark, namespaces) })},
 	} {
 		finding := Finding{Result: Skipped, Detail: "needs privileges"}
 		if privileges == nil || !check.privileged {
@@ -140,9 +141,8 @@ func checkStateDir(options Options) Finding {
 
 func checkBPFFS(options Options) Finding {
 	if options.BPFFS != "" {
-		var stat unix.Statfs_t
-		if unix.Statfs(options.BPFFS, &stat) != nil || stat.Type != unix.BPF_FS_MAGIC {
-			return failed(fmt.Errorf("%s is not a bpffs; mount one there (mount -t bpf bpf %[1]s), or leave --bpffs out", options.BPFFS))
+		if err := loader.CheckBPFFS(options.BPFFS); err != nil {
+			return failed(err)
 		}
 		return ok("mounted at %s", options.BPFFS)
 	}

@@ -23,12 +23,12 @@ type markUse struct {
 	bits  uint32
 }
 
-func checkMark(mark uint32, places []place) Finding {
+func checkMark(mark uint32, namespaces []namespace) Finding {
 	if bits.OnesCount32(mark) != 1 {
 		return failed(fmt.Errorf("--mark %#x is not a single bit; use one such as %#x", mark, loader.DefaultMark))
 	}
 	var taken uint32
-	clashes, err := survey(places, func() (clashes []string, _ error) {
+	clashes, err := survey(namespaces, func() (clashes []string, _ error) {
 		routed, err1 := routingUses()
 		filtered, err2 := nftablesUses()
 		for _, use := range slices.Concat(routed, filtered) {

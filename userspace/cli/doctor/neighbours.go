@@ -23,15 +23,15 @@ func checkCgroupHooks(options Options) Finding {
 	return ok("no other program keeps ours out")
 }
 
-func checkInterfaces(places []place) Finding {
-	for _, p := range places {
-		if p.trouble != "" {
-			finding := failed(fmt.Errorf("%s: %s", p.locate("the agent has trouble"), p.trouble))
+func checkInterfaces(namespaces []namespace) Finding {
+	for _, n := range namespaces {
+		if n.trouble != "" {
+			finding := failed(fmt.Errorf("%s: %s", n.locate("the agent has trouble"), n.trouble))
 			finding.Result = Warn // it runs all the same
 			return finding
 		}
 	}
-	found, err := survey(places, loader.ForeignTC)
+	found, err := survey(namespaces, loader.ForeignTC)
 	switch {
 	case err != nil:
 		return Finding{Result: Warn, Detail: err.Error(), Fix: "look at them with 'bpftool net'"}
@@ -44,8 +44,8 @@ func checkInterfaces(places []place) Finding {
 // meshPorts are where the meshes' proxies take a pod's outbound calls.
 var meshPorts = map[uint16]string{15001: "Istio", 4140: "Linkerd"}
 
-func checkMeshes(places []place) Finding {
-	found, _ := survey(places, func() (meshes []string, _ error) { // checkDiagnostics reports the error
+func checkMeshes(namespaces []namespace) Finding {
+	found, _ := survey(namespaces, func() (meshes []string, _ error) { // checkDiagnostics reports the error
 		listeners, err := sockets.TCP(sockets.Listening)
 		for _, listener := range listeners {
 			if mesh := meshPorts[listener.Local.Port()]; mesh != "" && !slices.Contains(meshes, mesh) {

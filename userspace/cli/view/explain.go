@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/netip"
 	"net/url"
-	"regexp"
 	"strconv"
 	"strings"
 
@@ -36,8 +35,8 @@ func explainRequest(p *page, pol *policy.Policy, target *url.URL) {
 	matched := policy.AppendURL(nil, target.Scheme, []byte(target.Host), []byte(path))
 	p.row("Matched as:", string(matched))
 
-	steered, certain := steers(pol, target)
-	if !steered {
+	guarded, certain := guards(pol, target)
+	if !guarded {
 		p.row("Result:", "not charged: skip or only keeps this destination from the agent")
 		return
 	}
@@ -108,8 +107,7 @@ func explainPer(rule *policy.Rule, matched []byte, hidden bool) string {
 	const split, shared = "global, total and concurrent are counted apart for each value of the ", "it shares one count with all requests that have no value"
 	switch per := rule.Per; {
 	case per.Group != "":
-		pattern := regexp.MustCompile(rule.Matches) // The policy was valid.
-		value := pattern.FindSubmatch(matched)[pattern.SubexpIndex(per.Group)]
+		value := rule.Group(matched)
 		if len(value) == 0 {
 			return fmt.Sprintf("the group %s is empty here, so %s", per.Group, shared)
 		}
@@ -123,11 +121,11 @@ func explainPer(rule *policy.Rule, matched []byte, hidden bool) string {
 	}
 }
 
-// steers judges a host that is a name by its port alone: nothing is looked up.
-func steers(pol *policy.Policy, target *url.URL) (steered, certain bool) {
+// guards judges a host that is a name by its port alone: nothing is looked up.
+func guards(pol *policy.Policy, target *url.URL) (guarded, certain bool) {
 	port, _ := strconv.ParseUint(cmp.Or(target.Port(), map[string]string{"http": "80", "https": "443"}[target.Scheme]), 10, 16)
 	if addr, err := netip.ParseAddr(target.Hostname()); err == nil {
-		return pol.Steers(netip.AddrPortFrom(addr, uint16(port))), true
+		return pol.Guards(netip.AddrPortFrom(addr, uint16(port))), true
 	}
-	return pol.SteersPort(uint16(port)), len(pol.Skip.CIDRs)+len(pol.Only.CIDRs) == 0
+	return pol.GuardsPort(uint16(port)), len(pol.Skip.CIDRs)+len(pol.Only.CIDRs) == 0
 }

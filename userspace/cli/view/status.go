@@ -90,7 +90,8 @@ func attachments(f admin.Function) string {
 		names = append(names, ns.Interfaces...)
 	}
 	slices.Sort(names)
-	if names = slices.Compact(names); len(names) > shown {
+	names = slices.Compact(names)
+	if len(names) > shown {
 		names = append(names[:shown], fmt.Sprintf("%d more", len(names)-shown))
 	}
 	text := strings.Join(names, ", ")

@@ -25,9 +25,9 @@ type record struct {
 	caller  string
 	waiting uint64
 
-	share share
-	queue *list.List
-	place *list.Element
+	share   share
+	queue   *list.List
+	element *list.Element
 }
 
 // A step is the calls of one function to one URL.

@@ -135,7 +135,7 @@ func (r *Recorder) Record(c *Call) {
 	rec.update(c, target, time.Now())
 
 	if rec.share.stopped || rec.stop == nil {
-		rec.queue.MoveToBack(rec.place)
+		rec.queue.MoveToBack(rec.element)
 		return
 	}
 	r.dequeue(rec)
@@ -205,11 +205,12 @@ func (r *Recorder) enqueue(rec *record, s share) {
 		r.shares[s] = list.New()
 	}
 	rec.share, rec.queue = s, r.shares[s]
-	rec.place = rec.queue.PushBack(rec)
+	rec.element = rec.queue.PushBack(rec)
 }
 
 func (r *Recorder) dequeue(rec *record) {
-	if rec.queue.Remove(rec.place); rec.queue.Len() == 0 {
+	rec.queue.Remove(rec.element)
+	if rec.queue.Len() == 0 {
 		delete(r.shares, rec.share)
 	}
 }

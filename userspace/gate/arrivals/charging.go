@@ -65,7 +65,7 @@ func (o *Observer) onSend(function uint32, s loader.Send) {
 	}
 	id, server := f.identify(s.Cgroup), s.Dialled.Dst
 	toSidecar := id.Container && (server.Addr().IsLoopback() || server.Addr() == s.Dialled.Src.Addr())
-	if id.Caller == nil || toSidecar || !id.Policy.Steers(server) {
+	if id.Caller == nil || toSidecar || !id.Policy.Guards(server) {
 		return
 	}
 	name, port := strings.TrimSuffix(strings.ToLower(string(s.ServerName)), "."), int(server.Port())
@@ -99,7 +99,8 @@ func (f *function) lookUp(cgroup uint64) functions.Identity {
 		return id
 	}
 	for _, s := range f.cgroups {
-		if id, known = o.charging.Roster.Lookup(s.id); known {
+		id, known = o.charging.Roster.Lookup(s.id)
+		if known {
 			break
 		}
 	}

@@ -27,7 +27,8 @@ func (e *endings) add(s *loader.InboundSegment, ended func(stream int)) {
 			return
 		}
 		n := copy(e.header[e.have:], s.Payload[offset:])
-		if e.next, e.have = e.next+uint32(n), e.have+n; e.have < frameHeaderSize {
+		e.next, e.have = e.next+uint32(n), e.have+n
+		if e.have < frameHeaderSize {
 			continue
 		}
 		e.next, e.have = e.next+binary.BigEndian.Uint32(e.header[:])>>8, 0

@@ -80,7 +80,8 @@ func (l *ledger) askStore(f *flow) {
 		for {
 			c := f.calls[0]
 			f.calls, f.bytes = slices.Delete(f.calls, 0, 1), f.bytes-c.size()
-			if l.obey(f, &c, d); len(f.calls) == 0 {
+			l.obey(f, &c, d)
+			if len(f.calls) == 0 {
 				break
 			}
 			if l.host.mayWait(f.key.Cgroup, f.calls[0].Trace) {
@@ -115,7 +116,7 @@ func (l *ledger) obey(f *flow, c *call, d decide.Decision) {
 func (l *ledger) take(f *flow, s *loader.InboundSegment) bool {
 	start, end := f.position(s.Seq), f.position(s.Seq+s.Length)
 	waits := len(f.calls) > 0 || f.reader.following() && start > f.next
-	if waits && (l.buffered >= maxBuffered || len(f.segments) >= maxHeldPieces) {
+	if waits && (l.buffered >= maxBuffered || len(f.segments) >= maxPieces) {
 		return false
 	}
 	received := f.position(s.Expected)

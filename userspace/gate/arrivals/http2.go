@@ -89,7 +89,8 @@ func (f *fields) add(field hpack.HeaderField) {
 		f.path = field.Value
 	case "traceparent":
 		var buf [maxParents]byte
-		if f.parentBytes += len(field.Value); f.parentBytes <= maxParents {
+		f.parentBytes += len(field.Value)
+		if f.parentBytes <= maxParents {
 			f.parent.Add(append(buf[:0], field.Value...))
 		}
 	}
@@ -125,14 +126,16 @@ func (f *frames) step(data []byte) (int, error) {
 	switch {
 	case !f.inFrame:
 		n := copy(f.header[f.headerSize:], data)
-		if f.headerSize += n; f.headerSize < frameHeaderSize {
+		f.headerSize += n
+		if f.headerSize < frameHeaderSize {
 			return n, nil
 		}
 		f.headerSize = 0
 		return n, f.beginFrame()
 	case f.padLength:
 		f.padLength, f.padding = false, int(data[0])
-		if f.block -= f.padding; f.block < 0 {
+		f.block -= f.padding
+		if f.block < 0 {
 			return 0, errFraming
 		}
 		return 1, nil

@@ -120,14 +120,16 @@ func (l *ledger) observeResponse(segment *loader.InboundSegment, now time.Time) 
 	if f == nil || f.refusal != nil && f.refusal.speaking {
 		return
 	}
-	if f.responses.add(segment); f.refusal != nil {
+	f.responses.add(segment)
+	if f.refusal != nil {
 		l.refuseIfDue(f)
 	} else if f.reader.finished() {
 		f.replied += int64(segment.Length)
 		l.settle(f)
 	}
 	l.countUnanswered(f)
-	if l.now = now; l.serving != nil {
+	l.now = now
+	if l.serving != nil {
 		l.followFrames(f, segment)
 		l.reviewServices(f)
 	}
@@ -157,7 +159,7 @@ func (l *ledger) request(r request) {
 	c := call{
 		Arrival: decide.Arrival{
 			Trace: r.trace, Host: r.host, Target: r.target, Fields: r.fields,
-			Local: local, Port: f.key.Destination.Port(), Held: f.withheld && !l.segment.Lapsed,
+			Local: local, Port: f.key.Destination.Port(), Held: f.held && !l.segment.Lapsed,
 		},
 		cut: f.next + int64(r.offset), noBody: r.asked.Head(), http2: r.http2, spoilable: r.spoilable,
 	}
@@ -292,7 +294,8 @@ func (l *ledger) evict() {
 		if victim == nil || f.worth() < victim.worth() || f.worth() == victim.worth() && f.seen.Before(victim.seen) {
 			victim, victimKey = f, key
 		}
-		if sampled++; sampled >= evictionSample && (victim.worth() < worthKeeping || sampled >= 8*evictionSample) {
+		sampled++
+		if sampled >= evictionSample && (victim.worth() < worthKeeping || sampled >= 8*evictionSample) {
 			break
 		}
 	}

@@ -31,7 +31,8 @@ func (f *flow) weigh() int {
 // noteGrowth is told how much a ledger has grown. After each sixteenth of the bound it
 // has the heaviest ledgers drop connections, until as much is free again.
 func (o *Observer) noteGrowth(bytes int) {
-	if o.headroom -= max(bytes, 0); o.headroom >= 0 || o.pool == nil {
+	o.headroom -= max(bytes, 0)
+	if o.headroom >= 0 || o.pool == nil {
 		return
 	}
 	bound := o.pool.Size() / 4

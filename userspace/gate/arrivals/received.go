@@ -25,7 +25,8 @@ func (o *Observer) setReceived(s *selection, received bool) {
 	for _, other := range f.cgroups {
 		received = received || other.received
 	}
-	if f.ledger.keepsIDs = received; !received {
+	f.ledger.keepsIDs = received
+	if !received {
 		f.ledger.ids = idSet{}
 	}
 }

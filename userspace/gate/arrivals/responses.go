@@ -78,7 +78,8 @@ func (r *responses) add(s *loader.InboundSegment) {
 		}
 		n, progress, err := r.scanner.Scan(data, r.open[0])
 		r.next, data = r.next+uint32(n), data[n:]
-		if r.note(progress); err != nil {
+		r.note(progress)
+		if err != nil {
 			r.lose()
 		}
 	}

@@ -125,7 +125,8 @@ func (v *serving) oweOne(now time.Time) {
 
 // oweAnother adds one to the calls that inherit nothing.
 func (v *serving) oweAnother(now time.Time) {
-	if v.mergeOldDebts(now); v.owed == 0 {
+	v.mergeOldDebts(now)
+	if v.owed == 0 {
 		v.owedSince = now
 	}
 	v.owed++
@@ -166,7 +167,8 @@ func (v *serving) loseSight(s *service, now time.Time) {
 // inherit notes a call that shows no trace, and appends the traces that it may be charged to.
 func (v *serving) inherit(traces []trace.ID, toFunction bool, now time.Time) []trace.ID {
 	v.surplus++
-	if v.mergeOldDebts(now); v.owed > 0 {
+	v.mergeOldDebts(now)
+	if v.owed > 0 {
 		v.owed--
 		return traces
 	}
@@ -180,7 +182,8 @@ func (v *serving) inherit(traces []trace.ID, toFunction bool, now time.Time) []t
 	}
 	for entry := v.traced.Front(); entry != nil && len(traces) < maxHeritable; {
 		s := entry.Value.(*service)
-		if entry = entry.Next(); s.over(now) {
+		entry = entry.Next()
+		if s.over(now) {
 			v.end(s)
 		} else {
 			traces = append(traces, s.trace)

@@ -137,7 +137,7 @@ func (l *ledger) snapshot(now time.Time) ledgerSnapshot {
 		}
 		if !f.reader.following() {
 			ahead = max(ahead, 0) // what we could not read is in our doubts
-		} else if !resumable || len(f.held) > 0 {
+		} else if !resumable || len(f.early) > 0 {
 			why = reasonOlder // going on would take the bytes that we hold
 		}
 		var answered *uint32
@@ -209,7 +209,8 @@ func (l *ledger) restoreFlows(flows []flowSnapshot, now time.Time) {
 				}
 				continue
 			}
-			if ours.unread = 0; ours.reader.following() {
+			ours.unread = 0
+			if ours.reader.following() {
 				continue // they dealt with all that we missed
 			}
 			theirs.highest = max(0, theirs.position(unread))

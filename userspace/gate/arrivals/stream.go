@@ -9,10 +9,10 @@ import (
 )
 
 const (
-	// maxHeldPieces bounds the out-of-order segments of one connection.
-	maxHeldPieces = 1024
-	// heldOverhead is what a held piece costs besides its payload.
-	heldOverhead = 64
+	// maxPieces bounds the out-of-order segments of one connection.
+	maxPieces = 1024
+	// earlyOverhead is what an early piece costs besides its payload.
+	earlyOverhead = 64
 	// maxWindow is further than any receive window reaches in practice. A
 	// segment further off than that belongs to another connection.
 	maxWindow = 1 << 27
@@ -22,7 +22,7 @@ const (
 type piece struct {
 	start, end int64
 	payload    []byte
-	withheld   bool // the function does not have it
+	held       bool // the function does not have it
 }
 
 // A stream puts one connection's segments in order for its reader. Positions
@@ -37,10 +37,10 @@ type stream struct {
 	// unread is the end of the last bytes that we could not read, or 0.
 	unread int64
 
-	held      []piece // those past next, by start
-	heldBytes int
-	reader    reader
-	withheld  bool // of the piece that the reader has in hand
+	early      []piece // those past next, by start
+	earlyBytes int
+	reader     reader
+	held       bool // of the piece that the reader has in hand
 }
 
 func (s *stream) position(seq uint32) int64 {
@@ -56,7 +56,7 @@ func (s *stream) covers(seq uint32) bool {
 }
 
 // buffered returns the memory that the stream holds.
-func (s *stream) buffered() int { return s.heldBytes + s.reader.buffered() }
+func (s *stream) buffered() int { return s.earlyBytes + s.reader.buffered() }
 
 // add takes a segment, and holds at most room more bytes afterwards.
 func (s *stream) add(segment *loader.InboundSegment, room int, out findings) {
@@ -91,29 +91,29 @@ func (s *stream) addPiece(p piece, expected uint32, room int, out findings) {
 			out.unreadable(s.reader.why)
 		}
 	case p.start > s.next:
-		s.hold(p, room, out)
+		s.keepEarly(p, room, out)
 	default:
 		s.deliver(p, room, out)
 	}
 }
 
-func (s *stream) hold(p piece, room int, out findings) {
-	if len(s.held) == maxHeldPieces || room < heldOverhead {
+func (s *stream) keepEarly(p piece, room int, out findings) {
+	if len(s.early) == maxPieces || room < earlyOverhead {
 		s.abandon(reasonLost, out)
 		return
 	}
-	if room < heldOverhead+len(p.payload) {
+	if room < earlyOverhead+len(p.payload) {
 		p.payload = nil // it may yet turn out to be part of a body
 	}
 	p.payload = bytes.Clone(p.payload)
-	at, _ := slices.BinarySearchFunc(s.held, p.start, func(held piece, start int64) int {
-		return cmp.Compare(held.start, start)
+	at, _ := slices.BinarySearchFunc(s.early, p.start, func(early piece, start int64) int {
+		return cmp.Compare(early.start, start)
 	})
-	s.held = slices.Insert(s.held, at, p)
-	s.heldBytes += heldOverhead + len(p.payload)
+	s.early = slices.Insert(s.early, at, p)
+	s.earlyBytes += earlyOverhead + len(p.payload)
 }
 
-// deliver reads p, and then the held pieces that it has brought within reach.
+// deliver reads p, and then the early pieces that it has brought within reach.
 func (s *stream) deliver(p piece, room int, out findings) {
 	limit := s.buffered() + room
 	for {
@@ -122,27 +122,27 @@ func (s *stream) deliver(p piece, room int, out findings) {
 				s.abandon(reasonLost, out)
 				return
 			}
-			s.withheld = p.withheld
+			s.held = p.held
 			s.next += s.reader.read(p.payload[s.next-p.start:], out)
 		}
 		if !s.reader.following() {
-			s.held, s.heldBytes = nil, 0
+			s.early, s.earlyBytes = nil, 0
 			if s.highest > s.next {
 				s.unread = s.highest
 				out.unreadable(s.reader.why)
 			}
 			return
 		}
-		if len(s.held) == 0 || s.held[0].start > s.next {
+		if len(s.early) == 0 || s.early[0].start > s.next {
 			break
 		}
-		p = s.held[0]
-		s.held[0] = piece{}
-		s.held = s.held[1:]
-		s.heldBytes -= heldOverhead + len(p.payload)
+		p = s.early[0]
+		s.early[0] = piece{}
+		s.early = s.early[1:]
+		s.earlyBytes -= earlyOverhead + len(p.payload)
 	}
-	if len(s.held) == 0 {
-		s.held = nil
+	if len(s.early) == 0 {
+		s.early = nil
 	}
 	if s.buffered() > limit {
 		s.abandon(reasonLost, out)
@@ -152,7 +152,7 @@ func (s *stream) deliver(p piece, room int, out findings) {
 // abandon gives up until a segment begins with a request.
 func (s *stream) abandon(why reason, out findings) {
 	s.reader = reader{why: why}
-	s.held, s.heldBytes = nil, 0
+	s.early, s.earlyBytes = nil, 0
 	s.unread = s.highest
 	out.unreadable(why)
 }

@@ -190,7 +190,7 @@ func (c *Conn) Decided(h Host, d decide.Decision) {
 // acknowledgement, which only a takeover can give.
 func (c *Conn) GiveUp(h Host) {
 	if c.Phase == Gathering {
-		c.stumble()
+		c.leaveToProxy()
 		c.proceed(h)
 	}
 }
@@ -251,7 +251,7 @@ func (c *Conn) keepOrShed(h Host) {
 	}
 	if size > 0 && !h.Keep(size) {
 		if c.Phase == Gathering {
-			c.stumble() // the proxy tells the function
+			c.leaveToProxy() // the proxy tells the function
 		}
 		c.held, c.withheld = backlog{}, nil
 		c.responses.shed()

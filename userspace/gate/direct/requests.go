@@ -47,7 +47,7 @@ func (c *Conn) step(h Host, data []byte) int {
 		body := c.body
 		n, err := body.Scan(data)
 		if err != nil {
-			c.stumble()
+			c.leaveToProxy()
 			return 0
 		}
 		c.body = body
@@ -56,7 +56,7 @@ func (c *Conn) step(h Host, data []byte) int {
 		c.leave(h, Free) // the server takes no more requests here
 		return 0
 	case c.responses.mustWait():
-		c.stumble()
+		c.leaveToProxy()
 		return 0
 	}
 	if c.flags&(established|adopted) == 0 && hello.Starts(data) {
@@ -83,7 +83,7 @@ func (c *Conn) onHead(h Host, data []byte) int {
 	case errors.Is(err, http1.ErrNotHTTP):
 		c.leave(h, Lost)
 	default:
-		c.stumble()
+		c.leaveToProxy()
 	}
 	return 0
 }
@@ -115,7 +115,7 @@ func (c *Conn) onHello(h Host, data []byte) {
 	case !offer.MayBeHTTP():
 		c.leave(h, Free)
 	case err == nil && h.Inspects(offer.ServerName):
-		c.stumble()
+		c.leaveToProxy()
 	default:
 		c.pending = pending{tls: true}
 		c.charge(h, Call{TLS: true, Host: []byte(offer.ServerName)})

@@ -9,9 +9,9 @@ import (
 // sends the others again.
 const maxWithheld = 32
 
-// stumble deals with bytes that cannot simply be released. They are the proxy's
+// leaveToProxy deals with bytes that cannot simply be released. They are the proxy's
 // to read, unless it is only a guess that the connection speaks HTTP at all.
-func (c *Conn) stumble() {
+func (c *Conn) leaveToProxy() {
 	if c.flags&adopted != 0 {
 		c.Phase = Lost
 	} else {
@@ -30,7 +30,7 @@ func (c *Conn) keepHeader() {
 		return
 	}
 	last := &c.held.segments[len(c.held.segments)-1]
-	c.header = last.Before(last.Seq).Clone()
+	c.header = last.Header()
 	c.clock, _ = last.Timestamp()
 }
 

@@ -88,25 +88,25 @@ type failure struct {
 
 // New prepares the agent's own namespace. Until [Set.Own], nothing is removed from any.
 func New(options Options) (*Set, error) {
-	m := &Set{Options: options, all: map[uint64]*Namespace{}}
+	s := &Set{Options: options, all: map[uint64]*Namespace{}}
 	ns, err := netns.OpenOwn()
 	if err != nil {
 		return nil, err
 	}
 	// The agent's own is held for good: a kernel that cannot guard shows at the start.
-	if m.home, err = m.adopt(ns); err != nil {
-		m.Close()
+	if s.home, err = s.adopt(ns); err != nil {
+		s.Close()
 		return nil, fmt.Errorf("prepare the agent's network namespace: %w", err)
 	}
-	return m, nil
+	return s, nil
 }
 
 // Sockets returns the sockets that send into a namespace, or nil if it is not
 // prepared. It never waits.
-func (m *Set) Sockets(cookie uint64) *inject.Sockets {
-	m.mu.Lock()
-	n := m.all[cookie]
-	m.mu.Unlock()
+func (s *Set) Sockets(cookie uint64) *inject.Sockets {
+	s.mu.Lock()
+	n := s.all[cookie]
+	s.mu.Unlock()
 	if n == nil {
 		return nil
 	}
@@ -114,18 +114,18 @@ func (m *Set) Sockets(cookie uint64) *inject.Sockets {
 }
 
 // Hold returns a namespace, to be released, if it is prepared. Otherwise it returns nil.
-func (m *Set) Hold(cookie uint64) *Namespace {
-	if m.Sockets(cookie) == nil {
+func (s *Set) Hold(cookie uint64) *Namespace {
+	if s.Sockets(cookie) == nil {
 		return nil
 	}
-	n, _ := m.prepare(cookie, "", func() (*netns.Namespace, error) { return nil, ErrNotFound })
+	n, _ := s.prepare(cookie, "", func() (*netns.Namespace, error) { return nil, ErrNotFound })
 	return n
 }
 
 // Acquire returns the namespace of a socket, prepared and to be released. It is
 // looked for among the threads of the function's cgroup.
-func (m *Set) Acquire(cookie uint64, function, cgroupDir string) (*Namespace, error) {
-	return m.prepare(cookie, function, func() (*netns.Namespace, error) {
+func (s *Set) Acquire(cookie uint64, function, cgroupDir string) (*Namespace, error) {
+	return s.prepare(cookie, function, func() (*netns.Namespace, error) {
 		threads, err := cgroups.Threads(cgroupDir)
 		if err != nil {
 			return nil, err
@@ -142,7 +142,7 @@ func (m *Set) Acquire(cookie uint64, function, cgroupDir string) (*Namespace, er
 }
 
 // adopt is like Acquire for a namespace that is already open. It takes ns over.
-func (m *Set) adopt(ns *netns.Namespace) (*Namespace, error) {
+func (s *Set) adopt(ns *netns.Namespace) (*Namespace, error) {
 	defer func() {
 		if ns != nil {
 			_ = ns.Close()
@@ -152,15 +152,15 @@ func (m *Set) adopt(ns *netns.Namespace) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	return m.prepare(cookie, "", func() (taken *netns.Namespace, _ error) {
+	return s.prepare(cookie, "", func() (taken *netns.Namespace, _ error) {
 		taken, ns = ns, nil
 		return taken, nil
 	})
 }
 
-func (m *Set) prepare(cookie uint64, function string, open func() (*netns.Namespace, error)) (*Namespace, error) {
+func (s *Set) prepare(cookie uint64, function string, open func() (*netns.Namespace, error)) (*Namespace, error) {
 	for {
-		n := m.use(cookie)
+		n := s.use(cookie)
 		if n == nil {
 			return nil, errors.New("the agent is stopping")
 		}
@@ -168,13 +168,13 @@ func (m *Set) prepare(cookie uint64, function string, open func() (*netns.Namesp
 		retired := n.retired
 		var err error
 		if !retired && n.hooks == nil {
-			err = m.install(n, function, open)
+			err = s.install(n, function, open)
 		}
 		n.mu.Unlock()
 		if !retired && err == nil {
 			return n, nil
 		}
-		m.Release(n)
+		s.Release(n)
 		if err != nil {
 			return nil, err
 		}
@@ -182,29 +182,29 @@ func (m *Set) prepare(cookie uint64, function string, open func() (*netns.Namesp
 }
 
 // install needs n.mu.
-func (m *Set) install(n *Namespace, function string, open func() (*netns.Namespace, error)) (err error) {
+func (s *Set) install(n *Namespace, function string, open func() (*netns.Namespace, error)) (err error) {
 	if n.ns == nil {
 		if n.ns, err = open(); err != nil {
 			return err
 		}
-		m.mu.Lock()
+		s.mu.Lock()
 		n.inode = n.ns.Inode()
-		m.mu.Unlock()
+		s.mu.Unlock()
 	}
-	defer func() { m.setFailure(n, function, err) }()
+	defer func() { s.setFailure(n, function, err) }()
 
 	// The sockets come first: once the kernel knows of the hooks, it holds requests.
 	err = n.ns.Do(func() error {
-		sockets, err := inject.Open(m.Datapath.Mark())
+		sockets, err := inject.Open(s.Datapath.Mark())
 		n.sockets.Store(sockets)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	m.restoring.RLock()
-	defer m.restoring.RUnlock()
-	if n.hooks, err = m.Datapath.Prepare(n.ns, n.cookie, func() { m.scheduleRepair(n) }); err != nil {
+	s.restoring.RLock()
+	defer s.restoring.RUnlock()
+	if n.hooks, err = s.Datapath.Prepare(n.ns, n.cookie, func() { s.scheduleRepair(n) }); err != nil {
 		n.sockets.Swap(nil).Close()
 	}
 	return err
@@ -216,16 +216,16 @@ func (n *Namespace) Handle() *netns.Namespace { return n.ns }
 // AllowRelays readies the namespace for takeovers.
 func (n *Namespace) AllowRelays() error { return n.hooks.AllowRelays() }
 
-func (m *Set) use(cookie uint64) *Namespace {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.closed {
+func (s *Set) use(cookie uint64) *Namespace {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
 		return nil
 	}
-	n := m.all[cookie]
+	n := s.all[cookie]
 	if n == nil {
 		n = &Namespace{cookie: cookie}
-		m.all[cookie] = n
+		s.all[cookie] = n
 	}
 	n.users++
 	n.used = time.Now()
@@ -233,67 +233,68 @@ func (m *Set) use(cookie uint64) *Namespace {
 }
 
 // Release ends a use of the namespace.
-func (m *Set) Release(n *Namespace) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+func (s *Set) Release(n *Namespace) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	n.users--
 	n.used = time.Now()
 }
 
 // GiveUp has the kernel let a namespace's connections past, for a while.
-func (m *Set) GiveUp(cookie uint64, function string, err error) {
-	if n := m.use(cookie); n != nil {
-		m.setFailure(n, function, err)
-		m.Release(n)
+func (s *Set) GiveUp(cookie uint64, function string, err error) {
+	if n := s.use(cookie); n != nil {
+		s.setFailure(n, function, err)
+		s.Release(n)
 	}
 }
 
 // setFailure lets the namespace's connections past the guard, or with a nil
 // err, ends that. A shortage lets none past: a function could bring one about.
-func (m *Set) setFailure(n *Namespace, function string, err error) {
+func (s *Set) setFailure(n *Namespace, function string, err error) {
 	for _, shortage := range []error{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS} {
 		if errors.Is(err, shortage) {
 			return
 		}
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if err == nil && n.failure == nil {
 		return
 	}
-	if n.failure = nil; err != nil {
+	n.failure = nil
+	if err != nil {
 		n.failure = &failure{err, function, time.Now()}
 	}
-	if err := m.Datapath.SetUnguardable(n.cookie, err); err != nil {
-		m.Logger.Error("cannot tell the kernel of a network namespace", "namespace", n.inode, "error", err)
+	if err := s.Datapath.SetUnguardable(n.cookie, err); err != nil {
+		s.Logger.Error("cannot tell the kernel of a network namespace", "namespace", n.inode, "error", err)
 	}
 }
 
 // Cover reports whether a function's requests by an interface will be held. If
 // not, and with no error, the interface has gone.
-func (m *Set) Cover(n *Namespace, function string, ifindex int, ipv6 bool) (bool, error) {
+func (s *Set) Cover(n *Namespace, function string, ifindex int, ipv6 bool) (bool, error) {
 	covered, err := n.hooks.Cover(ifindex, ipv6)
 	if err != nil {
-		m.setFailure(n, function, err)
+		s.setFailure(n, function, err)
 	}
 	return covered, err
 }
 
-func (m *Set) scheduleRepair(n *Namespace) {
+func (s *Set) scheduleRepair(n *Namespace) {
 	if !n.damaged.Swap(true) {
-		time.AfterFunc(repairDelay, func() { m.repair(n) })
+		time.AfterFunc(repairDelay, func() { s.repair(n) })
 	}
 }
 
-func (m *Set) repair(n *Namespace) {
+func (s *Set) repair(n *Namespace) {
 	n.damaged.Store(false)
-	if hooks := n.prepared(); hooks != nil && m.owned.Load() {
+	if hooks := n.prepared(); hooks != nil && s.owned.Load() {
 		before := hooks.Err()
 		if err := hooks.Repair(); err != nil && before == nil {
-			m.Logger.Warn("cannot repair a network namespace", "namespace", n.ns.Inode(), "error", err)
+			s.Logger.Warn("cannot repair a network namespace", "namespace", n.ns.Inode(), "error", err)
 		}
 		for _, rival := range hooks.Overtaken() {
-			m.Logger.Warn("moved our TC program ahead of another; requests may have passed uncounted", "namespace", n.ns.Inode(), "other", rival)
+			s.Logger.Warn("moved our TC program ahead of another; requests may have passed uncounted", "namespace", n.ns.Inode(), "other", rival)
 		}
 	}
 }
@@ -308,54 +309,55 @@ func (n *Namespace) prepared() *loader.Hooks {
 	return n.hooks
 }
 
-func (m *Set) list() []*Namespace {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return slices.Collect(maps.Values(m.all))
+func (s *Set) list() []*Namespace {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.all))
 }
 
 // Own says whether this agent is the one that repairs and restores namespaces. It
 // is not while another is taking over from it, or it from another.
-func (m *Set) Own(own bool) {
-	if m.owned.Store(own); own {
-		for _, n := range m.list() {
-			m.scheduleRepair(n) // what happened meanwhile was left alone
+func (s *Set) Own(own bool) {
+	s.owned.Store(own)
+	if own {
+		for _, n := range s.list() {
+			s.scheduleRepair(n) // what happened meanwhile was left alone
 		}
 	}
 }
 
 // RestoreLeftovers removes what only other agents had use for.
-func (m *Set) RestoreLeftovers() error {
-	if !m.owned.Load() {
+func (s *Set) RestoreLeftovers() error {
+	if !s.owned.Load() {
 		return nil
 	}
-	errs := []error{m.restoreOthers()}
-	for _, n := range m.list() {
-		if held := m.Hold(n.cookie); held != nil {
+	errs := []error{s.restoreOthers()}
+	for _, n := range s.list() {
+		if held := s.Hold(n.cookie); held != nil {
 			errs = append(errs, held.hooks.RemoveLegacy())
-			m.Release(held)
+			s.Release(held)
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (m *Set) restoreOthers() error {
-	m.restoring.Lock()
-	defer m.restoring.Unlock()
-	return m.State.RestoreAll(func(cookie uint64) bool {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		return m.all[cookie] != nil
+func (s *Set) restoreOthers() error {
+	s.restoring.Lock()
+	defer s.restoring.Unlock()
+	return s.State.RestoreAll(func(cookie uint64) bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.all[cookie] != nil
 	})
 }
 
-// retire lets go of n if unwanted, which runs under m.mu, says so.
-func (m *Set) retire(n *Namespace, unwanted func() bool) {
+// retire lets go of n if unwanted, which runs under s.mu, says so.
+func (s *Set) retire(n *Namespace, unwanted func() bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	m.mu.Lock()
+	s.mu.Lock()
 	keep := n.retired || !unwanted()
-	m.mu.Unlock()
+	s.mu.Unlock()
 	if keep {
 		return
 	}
@@ -365,9 +367,9 @@ func (m *Set) retire(n *Namespace, unwanted func() bool) {
 		n.hooks.Close()
 	}
 	if n.ns != nil {
-		if m.owned.Load() {
-			if err := m.State.Restore(n.ns, n.cookie); err != nil {
-				m.Logger.Warn("cannot restore a network namespace", "error", err)
+		if s.owned.Load() {
+			if err := s.State.Restore(n.ns, n.cookie); err != nil {
+				s.Logger.Warn("cannot restore a network namespace", "error", err)
 			}
 		}
 		_ = n.ns.Close()
@@ -376,22 +378,22 @@ func (m *Set) retire(n *Namespace, unwanted func() bool) {
 	if sockets := n.sockets.Swap(nil); sockets != nil {
 		sockets.Close()
 	}
-	m.setFailure(n, "", nil)
+	s.setFailure(n, "", nil)
 
 	// Only now can it be prepared anew: until here, its next user waited for n.mu.
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	delete(m.all, n.cookie)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.all, n.cookie)
 }
 
 // Close lets go of all namespaces, and restores them if they are this agent's.
-func (m *Set) Close() {
-	m.mu.Lock()
-	m.closed = true
-	m.mu.Unlock()
+func (s *Set) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
 	var retiring sync.WaitGroup
-	for _, n := range m.list() {
-		retiring.Go(func() { m.retire(n, func() bool { return true }) })
+	for _, n := range s.list() {
+		retiring.Go(func() { s.retire(n, func() bool { return true }) })
 	}
 	retiring.Wait()
 }

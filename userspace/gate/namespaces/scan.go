@@ -38,17 +38,17 @@ type Report struct {
 // Scan finds the namespaces that functions run in now, and changes nothing. A
 // namespace that is too new to be prepared is left out. It is guarded all the
 // same, because its first SYN waits until it is prepared.
-func (m *Set) Scan(all []functions.Function) []Function {
-	found := locate(all, m.Datapath.OwnCgroup())
-	m.describe(found)
+func (s *Set) Scan(all []functions.Function) []Function {
+	found := locate(all, s.Datapath.OwnCgroup())
+	s.describe(found)
 	return found
 }
 
 // ScanAndPrepare is Scan, but prepares the namespaces that are new.
-func (m *Set) ScanAndPrepare(all []functions.Function) []Function {
-	found := locate(all, m.Datapath.OwnCgroup())
-	m.visit(found)
-	m.describe(found)
+func (s *Set) ScanAndPrepare(all []functions.Function) []Function {
+	found := locate(all, s.Datapath.OwnCgroup())
+	s.visit(found)
+	s.describe(found)
 	return found
 }
 
@@ -97,9 +97,9 @@ func Processes(found []Function) map[uint64]int {
 
 // describe adds to each function what is attached in its namespaces, and what
 // has failed there.
-func (m *Set) describe(found []Function) {
-	reports, failures := m.report()
-	unprepared := m.unprepared()
+func (s *Set) describe(found []Function) {
+	reports, failures := s.report()
+	unprepared := s.unprepared()
 	for i := range found {
 		f := &found[i]
 		for _, inode := range slices.Sorted(maps.Keys(f.processes)) {
@@ -125,11 +125,11 @@ func (m *Set) describe(found []Function) {
 
 // unprepared returns the inodes of the namespaces that could not be prepared at all.
 // Any other failure is of one interface or address family, as its owner has set that up.
-func (m *Set) unprepared() map[uint64]bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+func (s *Set) unprepared() map[uint64]bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	inodes := map[uint64]bool{}
-	for _, n := range m.all {
+	for _, n := range s.all {
 		if n.failure != nil && n.sockets.Load() == nil {
 			inodes[n.inode] = true
 		}
@@ -138,10 +138,10 @@ func (m *Set) unprepared() map[uint64]bool {
 }
 
 // visit notes that the functions' namespaces are in use, and prepares the new ones.
-func (m *Set) visit(found []Function) {
+func (s *Set) visit(found []Function) {
 	process := Processes(found)
-	m.mu.Lock()
-	for _, n := range m.all {
+	s.mu.Lock()
+	for _, n := range s.all {
 		if _, ok := process[n.inode]; ok {
 			n.used = time.Now()
 			if n.failure == nil || time.Since(n.failure.at) < retryInterval {
@@ -149,7 +149,7 @@ func (m *Set) visit(found []Function) {
 			}
 		}
 	}
-	m.mu.Unlock()
+	s.mu.Unlock()
 
 	var preparing sync.WaitGroup
 	for _, pid := range process {
@@ -159,27 +159,27 @@ func (m *Set) visit(found []Function) {
 				return // it has ended
 			}
 			inode := ns.Inode()
-			n, err := m.adopt(ns)
+			n, err := s.adopt(ns)
 			if err != nil {
-				m.Logger.Warn("cannot guard a network namespace", "namespace", inode, "error", err)
+				s.Logger.Warn("cannot guard a network namespace", "namespace", inode, "error", err)
 				return
 			}
-			m.mu.Lock()
+			s.mu.Lock()
 			failed := n.failure != nil
-			m.mu.Unlock()
+			s.mu.Unlock()
 			if failed { // otherwise an interface that no function uses could fail it
-				m.setFailure(n, "", n.hooks.Repair())
+				s.setFailure(n, "", n.hooks.Repair())
 			}
-			m.Release(n)
+			s.Release(n)
 		})
 	}
 	preparing.Wait()
 }
 
 // report describes the namespaces by inode, and their failures by function.
-func (m *Set) report() (map[uint64]Report, map[string]error) {
+func (s *Set) report() (map[uint64]Report, map[string]error) {
 	reports, failures := map[uint64]Report{}, map[string]error{}
-	for _, n := range m.list() {
+	for _, n := range s.list() {
 		report := Report{Interfaces: []string{}}
 		var err error
 		if hooks := n.prepared(); hooks != nil {
@@ -187,11 +187,12 @@ func (m *Set) report() (map[uint64]Report, map[string]error) {
 		} else {
 			err = errors.New("not prepared yet")
 		}
-		m.mu.Lock()
-		if report.Inode = n.inode; n.failure != nil {
+		s.mu.Lock()
+		report.Inode = n.inode
+		if n.failure != nil {
 			err, failures[n.failure.function] = n.failure.err, n.failure.err
 		}
-		m.mu.Unlock()
+		s.mu.Unlock()
 		if err != nil {
 			report.Error = err.Error()
 		}
@@ -202,28 +203,28 @@ func (m *Set) report() (map[uint64]Report, map[string]error) {
 
 // Tidy lets go of the namespaces that the scan begun then did not find in use,
 // and returns those that only connections have kept for a long time.
-func (m *Set) Tidy(scanned time.Time) (deserted []*Namespace) {
-	if !m.owned.Load() {
+func (s *Set) Tidy(scanned time.Time) (deserted []*Namespace) {
+	if !s.owned.Load() {
 		return nil
 	}
 	var retiring sync.WaitGroup
-	for _, n := range m.list() {
+	for _, n := range s.list() {
 		unwanted := func() bool {
 			if n.failure != nil && n.inode == 0 { // no scan can find it
 				return n.users == 0 && scanned.Sub(n.failure.at) > retryInterval
 			}
 			return n.users == 0 && scanned.Sub(n.used) > linger
 		}
-		m.mu.Lock()
+		s.mu.Lock()
 		retire := unwanted()
-		if n != m.home && scanned.Sub(n.used) > orphanTimeout {
+		if n != s.home && scanned.Sub(n.used) > orphanTimeout {
 			deserted = append(deserted, n)
 		}
-		m.mu.Unlock()
+		s.mu.Unlock()
 		if retire {
-			retiring.Go(func() { m.retire(n, unwanted) })
+			retiring.Go(func() { s.retire(n, unwanted) })
 		} else if hooks := n.prepared(); hooks != nil && hooks.Damaged() {
-			m.scheduleRepair(n)
+			s.scheduleRepair(n)
 		}
 	}
 	retiring.Wait()

@@ -142,7 +142,8 @@ func (s *Store) fail(server *server, failed *failure) {
 		return
 	}
 	shard.last = *failed
-	if shard.failures++; shard.failures < maxFailures {
+	shard.failures++
+	if shard.failures < maxFailures {
 		return
 	}
 	shard.away.Store(true)

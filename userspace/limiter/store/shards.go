@@ -103,7 +103,8 @@ func clusterSlots(client valkey.Client, timeout time.Duration) (served []servedS
 	for _, node := range client.Nodes() { // in random order
 		// These are not cancelled: that would also fail a charge which waits for the same dial.
 		go func() { results <- node.Do(context.Background(), node.B().ClusterSlots().Build()) }()
-		if pending++; pending == asked {
+		pending++
+		if pending == asked {
 			break
 		}
 	}

@@ -47,7 +47,8 @@ func (l *Line) Take() Turn {
 		return Turn{l, time.Now()}
 	}
 	called := make(chan struct{})
-	if l.waiting = append(l.waiting, called); len(l.waiting) == 1 {
+	l.waiting = append(l.waiting, called)
+	if len(l.waiting) == 1 {
 		cpus.lines = append(cpus.lines, l)
 	}
 	cpus.Unlock()
@@ -78,7 +79,8 @@ func (t Turn) End() {
 	next := cpus.lines[least]
 	cpus.floor = max(cpus.floor, next.used)
 	close(next.waiting[0])
-	if next.waiting = next.waiting[1:]; len(next.waiting) == 0 {
+	next.waiting = next.waiting[1:]
+	if len(next.waiting) == 0 {
 		cpus.lines = slices.Delete(cpus.lines, least, least+1)
 	}
 }

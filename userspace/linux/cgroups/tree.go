@@ -134,7 +134,8 @@ func (t *Tree) Subtree(path string) iter.Seq[*Cgroup] {
 	return func(yield func(*Cgroup) bool) {
 		c := t.root
 		for name := range names(path) {
-			if c = c.children[name]; c == nil {
+			c = c.children[name]
+			if c == nil {
 				return
 			}
 		}

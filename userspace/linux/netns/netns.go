@@ -89,28 +89,17 @@ func (ns *Namespace) Cookie() (cookie uint64, err error) {
 }
 
 // Do runs fn inside the namespace. Goroutines that fn starts are not inside,
-// but processes are. Calls do not nest.
+// but processes are. Calls do not nest. fn occupies a thread, so it should not wait long.
 func (ns *Namespace) Do(fn func() error) error {
-	leave, err := ns.Enter()
+	if own, err := Own(); err == nil && own.inode == ns.inode {
+		return fn()
+	}
+	leave, err := visit(func() error { return unix.Setns(ns.FD(), unix.CLONE_NEWNET) })
 	if err != nil {
-		return err
+		return fmt.Errorf("enter network namespace %d: %w", ns.inode, err)
 	}
 	defer leave()
 	return fn()
-}
-
-// Enter moves the calling goroutine into the namespace until it calls leave,
-// which it may do more than once. The goroutine occupies a thread meanwhile,
-// so it should leave before it waits for anything.
-func (ns *Namespace) Enter() (leave func(), err error) {
-	if own, err := Own(); err == nil && own.inode == ns.inode {
-		return func() {}, nil
-	}
-	leave, err = visit(func() error { return unix.Setns(ns.FD(), unix.CLONE_NEWNET) })
-	if err != nil {
-		return nil, fmt.Errorf("enter network namespace %d: %w", ns.inode, err)
-	}
-	return leave, nil
 }
 
 // visit ties the goroutine to its thread and lets move take that thread to
@@ -125,13 +114,11 @@ func visit(move func() error) (leave func(), err error) {
 		runtime.UnlockOSThread()
 		return nil, err
 	}
-	inside := true
 	return func() {
 		// A thread that cannot come back stays locked, and so ends with its
 		// goroutine instead of serving others from the wrong namespace.
-		if inside && unix.Setns(own.FD(), unix.CLONE_NEWNET) == nil {
+		if unix.Setns(own.FD(), unix.CLONE_NEWNET) == nil {
 			runtime.UnlockOSThread()
 		}
-		inside = false
 	}, nil
 }

@@ -59,7 +59,7 @@ func Open(dir string) (*Authority, error) {
 	if err != nil {
 		return nil, fmt.Errorf("CA in %s: %w", dir, err)
 	}
-	a := &Authority{dir: dir, mints: logs.New(mintRate, mintBurst)}
+	a := &Authority{dir: dir, mints: logs.NewThrottle(mintRate, mintBurst)}
 	a.signer.Store(s)
 	return a, nil
 }

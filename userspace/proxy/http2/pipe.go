@@ -67,7 +67,8 @@ func (p *pipe) peek(n int) ([]byte, error) {
 		}
 		got, err := p.src.Read(buf[len(p.in):])
 		p.in = buf[:len(p.in)+got]
-		if p.full = len(p.in) == len(buf); !p.full && got < len(p.small) {
+		p.full = len(p.in) == len(buf)
+		if !p.full && got < len(p.small) {
 			p.frames = 0
 		}
 		if got == 0 && err != nil {
@@ -110,7 +111,8 @@ func (p *pipe) releaseLarge() {
 // next returns the next frame, header included. Its bytes may be edited in
 // place, and stay valid until next is called again.
 func (p *pipe) next() (http2.FrameHeader, []byte, error) {
-	if p.frames++; p.frames%framesPerPause == 0 {
+	p.frames++
+	if p.frames%framesPerPause == 0 {
 		turns.Pause()
 	}
 	raw, err := p.peek(frameHeaderLen)

@@ -65,7 +65,8 @@ func (s *requestSide) asViolation(err error) (violation, bool) {
 }
 
 func (s *requestSide) flush() error {
-	if s.serverErr = s.pipe.send(s.server); s.serverErr != nil {
+	s.serverErr = s.pipe.send(s.server)
+	if s.serverErr != nil {
 		return s.serverErr
 	}
 	s.mu.Lock()

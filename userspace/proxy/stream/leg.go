@@ -129,7 +129,8 @@ func (l *Leg) hold(data []byte) error {
 }
 
 func (l *Leg) consume(n int) {
-	if l.held = l.held[n:]; len(l.held) == 0 {
+	l.held = l.held[n:]
+	if len(l.held) == 0 {
 		l.Forget()
 	}
 }

@@ -166,7 +166,8 @@ func (p *pump) offer(fresh []byte) error {
 	for n := 1; n > 0 && err == nil; {
 		n, err = p.consumer(rest)
 		rest = rest[n:]
-		if p.messages += min(n, 1); p.messages == messagesPerPause {
+		p.messages += min(n, 1)
+		if p.messages == messagesPerPause {
 			p.messages = 0
 			turns.Pause()
 		}

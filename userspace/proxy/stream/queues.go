@@ -63,7 +63,8 @@ func (p *Pair) closeGauge() {
 	g := &p.gauge
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.closed = true; g.reported > 0 {
+	g.closed = true
+	if g.reported > 0 {
 		p.allowance.Occupied(-g.reported)
 		g.reported = 0
 	}

@@ -98,7 +98,8 @@ func (s *socket) recv(p []byte) (int, error) {
 	case n == 0:
 		return 0, io.EOF
 	}
-	if s.reads++; s.reads == readsBeforeWatching {
+	s.reads++
+	if s.reads == readsBeforeWatching {
 		hangups().watch(s)
 	}
 	s.dry = int(n) < len(p) && s.watched.Load()

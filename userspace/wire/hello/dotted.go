@@ -49,7 +49,8 @@ func findDot(data []byte) *dotted {
 			break
 		}
 	}
-	if d.locate(body); d.dot == 0 {
+	d.locate(body)
+	if d.dot == 0 {
 		return nil
 	}
 	d.inRecords = d.dot

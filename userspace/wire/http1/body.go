@@ -81,7 +81,8 @@ func (b *Body) Skip(n int64) {
 	if n == 0 || b.state == untilClose {
 		return
 	}
-	if b.left -= n; b.left > 0 {
+	b.left -= n
+	if b.left > 0 {
 		return
 	}
 	if b.state == sized {

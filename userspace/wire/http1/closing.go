@@ -13,7 +13,8 @@ func MeasureHead(data []byte, asked Asked) (n int, final bool, _ error) {
 		if err != nil {
 			return 0, false, err
 		}
-		if n += len(line); begun && !r.InHead() {
+		n += len(line)
+		if begun && !r.InHead() {
 			return n, progress == Ended || r.Started(), nil
 		}
 	}

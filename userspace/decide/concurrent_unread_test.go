@@ -44,11 +44,11 @@ func TestUnreadConnectionsWaitOnlyIfOpenAndTheFunctionHasNotAnswered(t *testing.
 }
 
 func TestOpenConnectionsAreRememberedWithinABound(t *testing.T) {
-	var d dialled
-	for range maxDialled {
+	var d unreadConnections
+	for range maxUnreadConnections {
 		d.add(lineKey{}, staysOpen)
 	}
-	equal(t, "open", d.add(lineKey{}, staysOpen), maxDialled)
+	equal(t, "open", d.add(lineKey{}, staysOpen), maxUnreadConnections)
 	equal(t, "open in another line", d.add(lineKey{value: "blue"}, staysOpen), 1)
 }
 

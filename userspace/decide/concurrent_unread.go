@@ -8,35 +8,35 @@ import (
 	"egress-guard/userspace/wire/trace"
 )
 
-// maxDialled is how many of a function's open unread connections are remembered.
-const maxDialled = 4096
+// maxUnreadConnections is how many of a function's open unread connections are remembered.
+const maxUnreadConnections = 4096
 
-// dialled holds the unread connections that a function has opened under a concurrent budget.
+// unreadConnections holds the unread connections that a function has opened under a concurrent budget.
 //
 // Nothing in TLS shows whether a call waits. But an HTTP/1 client opens a connection only
 // if its others are busy, and a function that waits has not answered its own request. Either
 // count alone can be high for an honest reason, such as WebSockets or slow work. So the lower
 // of the two stands for the calls that wait. In a loop that waits, each is the loop's depth.
-type dialled struct {
+type unreadConnections struct {
 	mu          sync.Mutex
-	connections []dialledConnection // oldest first
+	connections []unreadConnection // oldest first
 }
 
-type dialledConnection struct {
+type unreadConnection struct {
 	line   lineKey
 	isOpen func() bool
 }
 
 // add notes a connection, and returns how many of its line are open, itself included.
 // One that is refused stays in the count until it closes, which it does at once.
-func (d *dialled) add(line lineKey, isOpen func() bool) (open int64) {
+func (d *unreadConnections) add(line lineKey, isOpen func() bool) (open int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.connections = slices.DeleteFunc(d.connections, func(c dialledConnection) bool { return !c.isOpen() })
-	if len(d.connections) == maxDialled {
+	d.connections = slices.DeleteFunc(d.connections, func(c unreadConnection) bool { return !c.isOpen() })
+	if len(d.connections) == maxUnreadConnections {
 		d.connections = slices.Delete(d.connections, 0, 1)
 	}
-	d.connections = append(d.connections, dialledConnection{line, isOpen})
+	d.connections = append(d.connections, unreadConnection{line, isOpen})
 	for i := range d.connections {
 		if d.connections[i].line == line {
 			open++
@@ -50,7 +50,7 @@ func (g *Guard) waitingUnread(charge *limiter.Charge, r *request) int64 {
 	if g.options.Served == nil || r.from.Policy.IgnoreArrivals {
 		return 1
 	}
-	open := r.from.function.dialled.add(lineOf(charge), r.isOpen)
+	open := r.from.function.unread.add(lineOf(charge), r.isOpen)
 	return min(open, int64(max(g.options.Served.Unanswered(r.from.Function), 1)))
 }
 

@@ -19,8 +19,8 @@ import (
 // statusTimeout is how long a running agent has to say where its functions are.
 const statusTimeout = 30 * time.Second
 
-// A place is a network namespace in which the agent meets other programs.
-type place struct {
+// A namespace is a network namespace in which the agent meets other programs.
+type namespace struct {
 	name string // "" for the node
 	ns   *netns.Namespace
 	// trouble is what a running agent reports of it.
@@ -28,46 +28,46 @@ type place struct {
 }
 
 // locate says where something was found.
-func (p place) locate(what string) string {
-	if p.name == "" {
+func (n namespace) locate(what string) string {
+	if n.name == "" {
 		return what
 	}
-	return what + " in " + p.name
+	return what + " in " + n.name
 }
 
-// findPlaces opens the node's namespace and, if an agent runs, one of each
+// findNamespaces opens the node's namespace and, if an agent runs, one of each
 // function's. The caller closes them, also after an error.
-func findPlaces(options Options) ([]place, error) {
+func findNamespaces(options Options) ([]namespace, error) {
 	node, err := openNode(options)
 	if err != nil {
 		return nil, err
 	}
-	places := []place{{ns: node}}
+	namespaces := []namespace{{ns: node}}
 
 	ctx, cancel := context.WithTimeout(context.Background(), statusTimeout)
 	defer cancel()
 	status, err := admin.Client{StateDir: options.StateDir}.Status(ctx)
 	if err != nil {
-		return places, nil //nolint:nilerr // doctor is mostly run before any agent
+		return namespaces, nil //nolint:nilerr // doctor is mostly run before any agent
 	}
 	for _, f := range status.Functions {
 		ns := openFunction(status.CgroupRoot, f)
 		if ns == nil {
 			continue
 		}
-		i := slices.IndexFunc(places, func(p place) bool { return p.ns.Inode() == ns.Inode() })
+		i := slices.IndexFunc(namespaces, func(n namespace) bool { return n.ns.Inode() == ns.Inode() })
 		if i < 0 {
-			i, places = len(places), append(places, place{name: "function " + f.Name, ns: ns})
+			i, namespaces = len(namespaces), append(namespaces, namespace{name: "function " + f.Name, ns: ns})
 		} else {
 			_ = ns.Close()
 		}
 		for _, reported := range f.Namespaces {
 			if reported.Inode == ns.Inode() {
-				places[i].trouble = reported.Error
+				namespaces[i].trouble = reported.Error
 			}
 		}
 	}
-	return places, nil
+	return namespaces, nil
 }
 
 // openNode opens the caller's own namespace or, from a pod, that of the node's first process.
@@ -116,25 +116,25 @@ func firstProcess(top string, skip func(dir string) bool) int {
 	return first
 }
 
-func describePlaces(places []place, err error) Finding {
+func describeNamespaces(namespaces []namespace, err error) Finding {
 	if err != nil {
 		return failed(fmt.Errorf("cannot look at the node: %w", err))
 	}
-	names := []string{fmt.Sprintf("the node's (%d)", places[0].ns.Inode())}
-	for _, p := range places[1:] {
-		names = append(names, fmt.Sprintf("that of %s (%d)", p.name, p.ns.Inode()))
+	names := []string{fmt.Sprintf("the node's (%d)", namespaces[0].ns.Inode())}
+	for _, n := range namespaces[1:] {
+		names = append(names, fmt.Sprintf("that of %s (%d)", n.name, n.ns.Inode()))
 	}
 	return ok("looked at %s", some(names))
 }
 
-// survey runs look in each place, and says where each of its results is from.
-func survey(places []place, look func() ([]string, error)) (all []string, _ error) {
+// survey runs look in each namespace, and says where each of its results is from.
+func survey(namespaces []namespace, look func() ([]string, error)) (all []string, _ error) {
 	var errs []error
-	for _, p := range places {
-		errs = append(errs, p.ns.Do(func() error {
+	for _, n := range namespaces {
+		errs = append(errs, n.ns.Do(func() error {
 			found, err := look()
 			for _, what := range found {
-				all = append(all, p.locate(what))
+				all = append(all, n.locate(what))
 			}
 			return err
 		}))
