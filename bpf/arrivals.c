@@ -39,7 +39,8 @@
 #define HUGE_EVENT (65 << 10)
 #define DOUBLE_EVENT (129 << 10)
 #define MAX_COPY (DOUBLE_EVENT - sizeof(struct event))
-// A listener expects no byte yet, so it claims the least.
+// A listener has no next sequence number. The event reports one that is this far behind the
+// segment, so the agent does not assume that the function has any earlier byte.
 #define UNKNOWN_LAG (1 << 30)
 // How many bytes a connection may send before they are reported for their own sake.
 #define WORTH_REPORTING (256 << 10)
@@ -94,7 +95,7 @@ static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
 	return s->control;
 }
 
-// own is the socket's own end of the connection.
+// Tells whether a socket was accepted or has connected. `own` and `port` are its local end.
 static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct address *own, __u16 port)
 {
 	enum role *role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
@@ -121,7 +122,7 @@ static __always_inline bool expects_calls(const struct sighting *s)
 	return s->control->acting && !s->owner.ignores && s->control->sends != s->control->settled;
 }
 
-// Reports whether the agent may be waited for.
+// Reports whether the agent still reads the ring, so that a segment may wait for it.
 static __always_inline bool is_attended(struct control *control)
 {
 	__u64 now = bpf_ktime_get_coarse_ns(), woken = control->woken;
@@ -307,7 +308,9 @@ int on_arrival(struct __sk_buff *skb)
 	return on_request(skb, &s);
 }
 
-// A send is news if something has arrived since the connection's last report.
+// Reports a send to the agent if a request has arrived since the connection's last
+// report, because the send may be a call for that request. Other sends are only added up,
+// and reported now and then.
 static __always_inline void report_send(struct __sk_buff *skb, const struct sighting *s, struct dialogue *d)
 {
 	__u64 arrivals = s->function->arrivals, now = bpf_ktime_get_coarse_ns();
@@ -337,8 +340,9 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 	d->arrivals = arrivals;
 	d->reported_at = now;
 	d->bytes = 0;
-	// The agent would be too late to begin the holding. This comes after the event,
-	// so that the agent has read every send that it settles.
+	// The holding of arrivals begins here, because the agent would begin it too late. The
+	// count goes up after the event is written, so the agent has read every send that it
+	// settles.
 	if (news && !s->owner.ignores)
 		__sync_fetch_and_add(&s->control->sends, 1);
 }

@@ -11,9 +11,9 @@
 #define EVENTS_SIZE (4 << 20)
 #define MAX_NAME 255
 
-// The inbound direction of an accepted connection. Addresses repeat from one
-// container to the next, and the socket is no name either, because the first data
-// can arrive while there is only the listener.
+// The inbound direction of an accepted connection. The addresses alone do not identify it,
+// because containers reuse them. The socket does not either, because the first data can
+// arrive while there is only the listener.
 struct flow {
 	__u64 cgroup;
 	struct tuple tuple;

@@ -23,7 +23,8 @@ static __always_inline int hold(struct __sk_buff *skb, const struct connection *
 		return TC_ACT_UNSPEC; // an ACK, a body, or a retransmission of what was allowed
 	if (!report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, p->payload + (held ? p->end - p->seq : 0), true) && held)
 		tally(c->slot->function, TALLY_RING_FULL);
-	// This frees the packet and tells TCP that it was sent, as TCX has no verdict for that.
+	// A redirect to no interface frees the packet, and TCP takes it as sent. TCX has no
+	// verdict that does this.
 	return held ? bpf_redirect(0, 0) : TC_ACT_UNSPEC;
 }
 

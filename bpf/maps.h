@@ -132,7 +132,7 @@ struct slot {
 	enum origin origin;
 	__u32 counted;  // it still counts as open
 	__u32 orphaned; // the function has closed its socket
-	__u32 watched;  // no close is going to end it, so the agent looks whether it lives
+	__u32 watched;  // the kernel may miss its end, so the agent checks that it is open
 	__u64 notes[4]; // the agent's own
 };
 

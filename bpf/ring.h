@@ -58,9 +58,10 @@ static __always_inline bool has_share(__u64 function, __u32 length)
 	return usage->queued <= RING_SHARE;
 }
 
-// The ring would wake only a reader that has caught up, and records that are in
-// no hurry keep it from that. So the reader says when it is asleep. It looks at
-// the ring once more after that, and sees each record from its reservation on.
+// By itself, the ring wakes only a reader that has read every earlier record. Records that
+// are not urgent stay unread, and would prevent that. So the reader sets a flag when it
+// sleeps, and the program wakes it. The reader looks at the ring once more after it sets the
+// flag, and a record shows there as soon as it is reserved, so none is missed.
 static __always_inline void submit(struct record *record, bool urgent)
 {
 	struct globals *g = shared();

@@ -20,7 +20,8 @@
 
 // Linux has bpf_set_retval from 5.18 on. Without it a refusal is EPERM.
 volatile const bool has_set_retval;
-// Off while an agent drains whose connections look unguarded, but are not.
+// False while an agent of an earlier release drains. The connections that it relays have no
+// slot, and adopting them would charge their requests twice.
 bool adopting;
 
 static __always_inline int refuse_with(int errno)
@@ -261,7 +262,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	} else if (c->slot || has_room(s.selection->function)) {
 		begin_holding(skb, c, s.selection->function, ORIGIN_ADOPTION);
 	} else {
-		notify(RECORD_LIMIT, 0, bpf_skb_cgroup_id(skb), 0); // it is not cut for being older than the limit
+		notify(RECORD_LIMIT, 0, bpf_skb_cgroup_id(skb), 0); // it stays open and unguarded, because it is older than the limit
 	}
 	return ALLOW;
 }
@@ -310,7 +311,8 @@ int on_egress(struct __sk_buff *skb)
 		}
 		end_holding(c.slot, MODE_LOST); // bytes have left by an interface that had no TC program
 	}
-	// It would hang. It ends as in a crash, but only once it is used.
+	// The agent is stalled, so this relayed connection would hang. It is reset, as it would
+	// be after a crash, but only when the function sends on it.
 	if (c.slot && c.slot->mode == MODE_RELAYED && agent_stalled())
 		c.slot->mode = MODE_DOOMED;
 	if (c.slot ? c.slot->mode == MODE_LOST : !c.flow || c.flow->state == FLOW_UNGUARDED)

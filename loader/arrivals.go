@@ -97,7 +97,8 @@ func (a *Arrivals) SetOwner(cgroup uint64, function uint32, ignores, inherits bo
 	if inherits {
 		owner.Inherits = 1
 	}
-	// Sockets remember the count of an earlier agent, which this one must not repeat.
+	// The count starts at random. Each socket remembers the count of its last report,
+	// perhaps an earlier agent's, and an equal count would mean that nothing has arrived.
 	err := a.objects.Functions.Update(function, &arrivalsFunction{Arrivals: rand.Uint64()}, ebpf.UpdateNoExist)
 	if err = errors.Join(ignore(err, ebpf.ErrKeyExist), a.objects.Owners.Put(cgroup, &owner)); err != nil {
 		return fmt.Errorf("record the owner of cgroup %d: %w", cgroup, err)
@@ -150,11 +151,12 @@ func (a *Arrivals) Act(acting bool) {
 	atomic.StoreUint32(&a.control.Acting, flag)
 }
 
-// Sends returns a mark for Settle. A Drain that follows visits all sends before it.
+// Sends returns how many sends the kernel has reported, for Settle. A Drain that follows
+// visits all of those sends.
 func (a *Arrivals) Sends() uint32 { return atomic.LoadUint32(&a.control.Sends) }
 
-// Settle says whether arrivals are to be held. They are anyway if a function has
-// sent since the mark was taken.
+// Settle tells the kernel whether to go on holding arrivals. sends is an earlier result of
+// Sends. If a function has sent since then, the kernel holds them whatever hold says.
 func (a *Arrivals) Settle(sends uint32, hold bool) {
 	if hold {
 		sends--

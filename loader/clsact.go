@@ -13,7 +13,8 @@ import (
 // Before Linux 6.6 the TC programs are filters of a clsact qdisc.
 const (
 	filterName = "egress-guard"
-	// A priority holds filters of one kind only, so the first may be taken.
+	// One priority holds filters of only one kind. If another kind has priority 1, the next
+	// ones are tried, up to this one.
 	lastFilterPriority = 16
 )
 

@@ -13,9 +13,9 @@ import (
 	"egress-guard/userspace/linux/cgroups"
 )
 
-// A cgroup's programs run in the order of their coming, but after those of its
-// children. So if a socket load balancer was at the root before us, only a program
-// on the root's children sees the address that a function gave to connect().
+// A cgroup's programs run in the order in which they were attached, and after the programs
+// of its children. So if a socket load balancer was attached to the root before ours, only a
+// program on the root's children sees the address that a function gave to connect().
 
 func (s State) dialPins() string { return filepath.Join(s.pins(), "dial") }
 

@@ -25,9 +25,10 @@ type InboundSegment struct {
 
 	Opens, Closes, Resets bool
 
-	// The function's socket has every byte before Expected. It has sent those before
-	// Sent, and been given those before Written. Unless it is Connected there is only
-	// a listener, and Expected is far too low.
+	// These are sequence numbers. The function's socket has received every byte before
+	// Expected. The function has written every byte before Written, and the socket has sent
+	// those before Sent. If Connected is false there is only a listener so far, and Expected
+	// is a guess that is far too low.
 	Expected, Sent, Written uint32
 	Connected               bool
 
@@ -109,6 +110,7 @@ func (s *InboundSegment) decode(event *arrivalsEvent, frame []byte) bool {
 	if s.Resets {
 		s.Length, s.Payload = 0, nil
 	}
-	// Sending it on gives it a new checksum, which would hide the damage.
+	// A held segment gets a new checksum when it is sent on, which would hide any damage. So
+	// its old checksum is tested here.
 	return !s.Held || event.Checked || p.Missing > 0 || p.Intact()
 }

@@ -88,7 +88,7 @@ func (h *Hooks) keepFirst(l link.Link, device netlink.Link, at hook) (_ link.Lin
 		if !slices.Contains(h.overtaken, rival) {
 			h.overtaken = append(h.overtaken, rival)
 		}
-	case !at.ingress: // a shaper's filter is usual on an ingress, and brings its packets back
+	case !at.ingress: // a shaper often comes first on an ingress, and hands the packets back
 		return l, fmt.Errorf("%s runs before our program on %s, and may let requests past it; give it a later priority: %w",
 			rival, device.Attrs().Name, err)
 	}
@@ -151,7 +151,7 @@ func (h *Hooks) overtakeTCX(old link.Link, device netlink.Link, at hook) (link.L
 
 // clsactRival returns the first filter that can see a TCP packet, unless that is ours.
 func clsactRival(device netlink.Link, at hook) netlink.Filter {
-	filters, _ := netlink.FilterList(device, at.parent()) // the next change brings another look
+	filters, _ := netlink.FilterList(device, at.parent()) // after an error, the next repair looks again
 	for _, filter := range filters {
 		attrs := filter.Attrs()
 		otherChain := attrs.Chain != nil && *attrs.Chain != 0

@@ -31,7 +31,8 @@ type Hooks struct {
 	mu       sync.Mutex
 	closed   bool
 	attached map[hook]link.Link // nil: a clsact filter
-	// overtaken has the programs that were ahead of ours. The first few have been announced.
+	// overtaken lists the programs that were ahead of ours. Overtaken has already returned
+	// the first announced of them.
 	overtaken []string
 	announced int
 }
@@ -43,8 +44,8 @@ type readiness struct {
 	err        error
 }
 
-// workers bounds the threads that wait in netlink calls, which are never given
-// back. The kernel serialises those calls anyway.
+// workers bounds how many threads wait in netlink calls, because the Go runtime keeps each
+// thread that it has made. The kernel runs those calls one at a time anyway.
 var workers = make(chan struct{}, 3)
 
 func inside(ns *netns.Namespace, fn func() error) error {
@@ -72,7 +73,7 @@ func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (
 	return h, nil
 }
 
-// needs is what a repair must bring about beside the usual.
+// needs says what a repair must do in addition to its usual work.
 type needs struct {
 	first    bool
 	ifindex  int // an interface that a function is about to use
@@ -91,7 +92,8 @@ func (h *Hooks) repairUnless(need needs, met func() bool) error {
 	return errors.Join(inside(h.ns, func() error { return h.repair(need) }), h.Err())
 }
 
-// repair leaves its outcome in h.ready, unless it is the first and hopeless.
+// repair stores its outcome in h.ready. It returns an error only on the first run, if lo or
+// the nftables rules cannot be set up.
 func (h *Hooks) repair(need needs) error {
 	ipv6, err := prepareLoopback(h.undo)
 	if err == nil {
@@ -101,10 +103,10 @@ func (h *Hooks) repair(need needs) error {
 		return err
 	}
 	last := h.ready.Load()
-	// A failed look at lo is no sign of damage.
+	// If lo could not be examined, it is assumed to have IPv6 if it had before.
 	ready := &readiness{ipv6: ipv6 || err != nil && last.ipv6, relaying: need.relaying || last.relaying}
 
-	// An interface that takes no program matters only to those who use it.
+	// If one interface refuses the program, only the functions that use it are affected.
 	var attachErr error
 	ready.interfaces, attachErr = h.attachInterfaces(need.ifindex, ready.relaying)
 	if ready.interfaces == nil {
@@ -131,7 +133,7 @@ func (h *Hooks) publish(last, now *readiness) error {
 	return errors.Join(errs...)
 }
 
-// Damaged reports whether a Repair is due that nothing has announced.
+// Damaged reports whether Repair is needed for a reason that netlink does not announce.
 func (h *Hooks) Damaged() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -44,7 +44,8 @@ func prepareLoopback(file undoFile) (ipv6 bool, err error) {
 // loopbackDamaged reports whether a setting has been undone. Netlink does not announce that.
 func loopbackDamaged() bool { return isOff(acceptLocalPath) || isOff(routeLocalnetPath) }
 
-// restoreLoopback leaves lo up: whoever sets the namespace up may have wanted it so meanwhile.
+// restoreLoopback undoes the two settings. It leaves lo up, because the namespace's owner
+// may have come to rely on that.
 func restoreLoopback(r undoList) error {
 	return errors.Join(setIf(r.SetAcceptLocal, acceptLocalPath, "0"), setIf(r.SetRouteLocalnet, routeLocalnetPath, "0"))
 }
@@ -64,7 +65,7 @@ func setIf(needed bool, path, value string) error {
 func hasIPv6Loopback() bool {
 	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return !errors.Is(err, unix.EAFNOSUPPORT) // a shortage says nothing
+		return !errors.Is(err, unix.EAFNOSUPPORT) // another error, such as a lack of descriptors, does not mean that IPv6 is off
 	}
 	defer unix.Close(fd)
 	return !errors.Is(unix.Bind(fd, &unix.SockaddrInet6{Addr: [16]byte{15: 1}}), unix.EADDRNOTAVAIL)

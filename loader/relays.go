@@ -63,7 +63,8 @@ func (d *Datapath) AddRelay(r *Relay) error {
 			return fmt.Errorf("add a relay: %w", err)
 		}
 	}
-	// Counting first errs on the safe side, should the agent die in between.
+	// The count goes up first. If the agent dies in between it is too high, which does no
+	// harm.
 	atomic.AddUint32(&d.globals.Relays, 1)
 	if err := d.objects.Relays.Put(unsafe.Pointer(&r.Socket), unsafe.Pointer(&value)); err != nil {
 		atomic.AddUint32(&d.globals.Relays, ^uint32(0))

@@ -91,7 +91,8 @@ func (s Slot) Origin() Origin { return Origin(atomic.LoadUint32((*uint32)(&s.raw
 // Load returns the connection's position.
 func (s Slot) Load() Position { return Position{s.raw.Next, s.raw.Wanted, s.raw.Notes} }
 
-// Save records the position. The kernel acts on it at once, and on Next last.
+// Save records the position, and the kernel acts on it at once. Next is written after the
+// rest, so no byte passes before the kernel knows what to copy.
 func (s Slot) Save(p Position, w Wishes) {
 	var wishes gateWish
 	for _, wish := range [...]struct {
@@ -135,8 +136,8 @@ func (d *Datapath) UsedSlots() iter.Seq2[uint32, Slot] {
 	}
 }
 
-// Ended reports whether the kernel has done with the slot. It may also be that it
-// is being given out at this moment.
+// Ended reports whether the kernel has finished with the slot. It is also true for a moment
+// while the kernel gives the slot to a new connection.
 func (s Slot) Ended() bool { return atomic.LoadUint32(&s.raw.Counted) == 0 }
 
 // Watched returns the namespace of a socket whose end the kernel may not notice, or 0.

@@ -56,15 +56,16 @@ func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, err
 
 	for _, device := range devices {
 		attrs := device.Attrs()
-		// Packets leave through a bridge or a bond before its ports. Nor does a foreign
-		// header matter until a function uses the interface.
+		// A port of a bridge or a bond needs no program, because packets pass its master
+		// first. An interface with a foreign header is left alone until a function uses it.
 		optional := attrs.MasterIndex != 0 || foreignHeader(device)
 		if _, had := previous[hook{ifindex: attrs.Index}]; had || !optional || attrs.Index == needed {
 			if l, ok := ensure(device, hook{ifindex: attrs.Index}); ok {
 				holding[attrs.Index] = describe(attrs.Name, l)
 			}
 		}
-		// They arrive at a port first, and br_netfilter undoes NAT before the bridge sees them.
+		// Arriving packets pass a port before its master, and br_netfilter undoes NAT before
+		// the bridge sees them. So the ports need the ingress program too.
 		if relaying && attrs.Index != LoopbackIndex && !foreignHeader(device) {
 			ensure(device, hook{attrs.Index, true})
 		}

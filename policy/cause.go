@@ -13,8 +13,8 @@ var (
 	anyKey          = strings.Join(slices.Concat(policyKeys, ruleKeys, budgetKeys, perKeys, podKeys, destinationKeys, tlsKeys), "|")
 )
 
-// slips are faults that YAML reads as something else, so that the error which they
-// lead to would name another cause. A message may use the groups of its sign.
+// slips are mistakes that YAML reads as something else, so that the usual error would name
+// the wrong cause. sign is the pattern that finds one, and message may refer to its groups.
 var slips = []struct {
 	sign    *regexp.Regexp
 	message string

@@ -33,7 +33,7 @@ var globElement = regexp.MustCompile(`\[\^?[^\]]+\]|\\?.`)
 // overlaps reports whether some name matches both globs.
 func (g glob) overlaps(other glob) bool {
 	a, b := globElement.FindAllString(string(g), -1), globElement.FindAllString(string(other), -1)
-	// A place is how many elements of each glob the start of some name can use up.
+	// A place is a position in both globs that the start of some name can reach.
 	type place struct{ i, j int }
 	seen := map[place]bool{}
 	var reachesEnd func(i, j int) bool

@@ -82,8 +82,8 @@ func newMatcher(patterns []*regexp.Regexp) matcher {
 	return m
 }
 
-// first returns the index of the first pattern found in url, or -1.
-// It leaves each pattern that passes the filter to search, and is not done if that is not.
+// first returns the index of the first pattern found in url, or -1. It calls search for each
+// pattern that passes the filter. If search gives up, so does first, and done is false.
 func (m *matcher) first(url []byte, search func(pattern *regexp.Regexp, steps int) (found, done bool)) (index int, done bool) {
 	if len(m.patterns) > 0 && m.patterns[0] == nil {
 		return 0, true

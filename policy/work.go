@@ -10,7 +10,8 @@ import (
 // The work of a pattern is its steps times the length of the URL. A unit takes some 10 ns
 // at worst, and most patterns need a small part of theirs.
 const (
-	// A pattern is run in one piece up to wholeWork, and on any URL up to shortURL.
+	// A pattern is run without a break if its work is at most wholeWork, or if the URL is at
+	// most shortURL long. Otherwise it is run in pieces of pieceWork.
 	wholeWork = 128 << 10
 	shortURL  = 512
 	pieceWork = 16 << 10
@@ -20,8 +21,8 @@ func isOnePiece(url []byte, steps int) bool {
 	return len(url) <= shortURL || steps*len(url) <= wholeWork
 }
 
-// MatchBriefly is [Policy.Match], but asks goOn before each pattern that it runs. It is
-// not done if that says no, or if a pattern could take long.
+// MatchBriefly is [Policy.Match], but asks goOn before each pattern that it runs. It gives
+// up, and done is false, if goOn returns false or if a pattern could take long.
 func (p *Policy) MatchBriefly(url []byte, goOn func(work int) bool) (_ *Rule, done bool) {
 	return p.ruleAt(p.matcher.first(url, func(pattern *regexp.Regexp, steps int) (found, done bool) {
 		done = isOnePiece(url, steps) && goOn(steps*len(url))
@@ -29,8 +30,8 @@ func (p *Policy) MatchBriefly(url []byte, goOn func(work int) bool) (_ *Rule, do
 	}))
 }
 
-// MatchInPieces is [Policy.Match], but asks goOn before each short piece of work. It is
-// not done if that says no.
+// MatchInPieces is [Policy.Match], but asks goOn before each short piece of work. It gives
+// up, and done is false, if goOn returns false.
 func (p *Policy) MatchInPieces(url []byte, goOn func() bool) (_ *Rule, done bool) {
 	return p.ruleAt(p.matcher.first(url, func(pattern *regexp.Regexp, steps int) (found, done bool) {
 		if !goOn() {

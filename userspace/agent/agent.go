@@ -63,7 +63,7 @@ type agent struct {
 	alone      chan struct{} // closed once no earlier agent drains
 
 	announced, stopping atomic.Bool
-	successorsDrain     atomic.Int64 // its --drain-timeout, once it has taken over
+	successorsDrain     atomic.Int64 // the successor's --drain-timeout, once it has taken over
 	scanned             atomic.Pointer[[]namespaces.Function]
 }
 
@@ -110,7 +110,7 @@ func run(ctx context.Context, config Config) (err error) {
 			previous.Close() // it puts its own programs back, and clears up after us
 			return err
 		}
-		if inherited { // what an earlier agent left to deny with stays
+		if inherited { // an earlier agent's programs stay, so onAgentDown: deny still holds
 			return err
 		}
 		return errors.Join(err, a.state.Clear())

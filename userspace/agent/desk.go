@@ -36,8 +36,8 @@ const ordersInterval = 500 * time.Millisecond
 type desk struct {
 	sync.Mutex
 	book   orders.Book
-	saved  []byte // what the state directory has of it
-	shared []byte // what the store was last known to have
+	saved  []byte // the book as it was last saved in the state directory
+	shared []byte // the book as the store was last known to have it
 	// reading is nil once the last agent's file has been read. Until then it must not be changed.
 	reading chan fileRead
 	// enforced has, by function, when each block that this agent has acted on was given.
@@ -249,9 +249,10 @@ func (a *agent) tellPods(block orders.Order) {
 	a.pods.Blocked(cgroups, decide.Block{Function: block.Subject, Until: block.Until}, block.Given)
 }
 
-// forget carries out a reset. An error is the store's. The counters of the known
-// functions are reset even if the table has nothing under them. Only the node that gives
-// an order may ask for that: one that starts later would grant a second new budget.
+// forget carries out a reset. An error comes from the store. The counters of the functions
+// in known are reset in the store even if this node's table has nothing under them. Only the
+// node that gives the order may pass known. A node that starts later and did so would reset
+// the budget a second time.
 func (a *agent) forget(order orders.Order, known []functions.Function) error {
 	var reset limiter.Reset
 	switch order.Kind {

@@ -8,11 +8,11 @@ import (
 // The agent's waits are bounded by multiples of --stall-timeout, so that one flag
 // suits them all to a slow machine.
 const (
-	// meetingStalls is for another agent that is starting, exiting or busy.
+	// meetingStalls bounds the wait for another agent that is starting, exiting or busy.
 	meetingStalls = 15
-	// stepStalls is for a step that should take a moment.
+	// stepStalls bounds the wait for a step that should take only a moment.
 	stepStalls = 5
-	// quietWait is how long a wait may take without a word.
+	// quietWait is how long a wait may take before it is logged.
 	quietWait = time.Second
 )
 

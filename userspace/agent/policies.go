@@ -94,8 +94,8 @@ func (a *agent) reload(set *policy.Set) {
 	a.Logger.Info("policies reloaded", "policies", len(set.Policies), "errors", len(set.Errors))
 }
 
-// reviewUnread brings the policies to bear on the connections that make no
-// request that the guard could read.
+// reviewUnread applies the policies to the open TLS connections that are not inspected. The
+// guard sees no further request on those, so it cuts the ones that are no longer allowed.
 func (a *agent) reviewUnread(before []functions.Function) {
 	if a.stopping.Load() {
 		return // the policies in force may be a successor's
@@ -144,6 +144,6 @@ func (a *agent) lastGoodPolicies(previous *upgrade.Predecessor) (files map[strin
 
 // savePolicies keeps the last good policies for the next agent.
 func (a *agent) savePolicies() {
-	raw, _ := json.Marshal(a.policies.LastGood()) // names and bytes always can be
+	raw, _ := json.Marshal(a.policies.LastGood()) // a map of strings to bytes always marshals
 	disk.State.Write(filepath.Join(a.StateDir, policiesFile), raw)
 }

@@ -14,7 +14,7 @@ import (
 	"egress-guard/userspace/linux/disk"
 )
 
-// healthy returns nil unless the agent is better started anew.
+// healthy returns an error if the agent should be restarted.
 func (a *agent) healthy() error {
 	if a.announced.Load() && a.gate.Stalled() {
 		return errors.New("the agent is stalled, so onAgentDown applies")
@@ -33,7 +33,7 @@ func (a *agent) ready() error {
 	if a.pods != nil && a.roster.Policies().HasPods() && !a.pods.Synced() {
 		return errors.Join(errors.New("the node's pods have not been listed yet"), a.pods.Err())
 	}
-	if failing := a.failing(); len(failing) > 0 { // anyone may ask, so this names none
+	if failing := a.failing(); len(failing) > 0 { // anyone can read /readyz, so the error names no function
 		return fmt.Errorf("a fault of the agent's leaves functions unguarded (%d); 'egress-guard status' says why", len(failing))
 	}
 	return a.healthy()

@@ -9,8 +9,8 @@ import (
 	"egress-guard/userspace/limiter"
 )
 
-// concurrentRetry is the wait that a refusal by the concurrent budget names. That
-// budget has no window, so nobody knows when a place will be free.
+// concurrentRetry is the Retry-After of a refusal by the concurrent budget. That budget has
+// no window, so nobody knows when a place will be free.
 const concurrentRetry = time.Second
 
 // waitingRoom counts the calls that wait for their response's head. It is this
@@ -135,8 +135,8 @@ func (g *Guard) judge(charge *limiter.Charge, r *request) (v limiter.Verdict, pl
 	return v, place
 }
 
-// firstCrowding reports whether a refusal by the concurrent budget is the function's
-// first for this long, and so is to be logged.
+// firstCrowding reports whether the concurrent budget has gone for ttl without a logged
+// refusal of this function, so that this one is to be logged.
 func (f *function) firstCrowding(ttl time.Duration) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()

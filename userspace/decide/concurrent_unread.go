@@ -13,10 +13,11 @@ const maxUnreadConnections = 4096
 
 // unreadConnections holds the unread connections that a function has opened under a concurrent budget.
 //
-// Nothing in TLS shows whether a call waits. But an HTTP/1 client opens a connection only
-// if its others are busy, and a function that waits has not answered its own request. Either
-// count alone can be high for an honest reason, such as WebSockets or slow work. So the lower
-// of the two stands for the calls that wait. In a loop that waits, each is the loop's depth.
+// TLS does not show whether a call is waiting, so two other counts stand in for that. One is
+// the open connections: an HTTP/1 client opens a new one only if its others are busy. The
+// other is the requests that the function has not answered, since a function that waits
+// cannot answer. Either can be high for an honest reason, such as WebSockets or slow work,
+// so the lower one is used. In a loop whose calls wait, both equal the loop's depth.
 type unreadConnections struct {
 	mu          sync.Mutex
 	connections []unreadConnection // oldest first
@@ -45,7 +46,8 @@ func (d *unreadConnections) add(line lineKey, isOpen func() bool) (open int64) {
 	return open
 }
 
-// waitingUnread returns how many calls are taken to wait, if that of a new unread connection does.
+// waitingUnread estimates how many of the function's calls are waiting, including the call
+// on a new unread connection.
 func (g *Guard) waitingUnread(charge *limiter.Charge, r *request) int64 {
 	if g.options.Served == nil || r.from.Policy.IgnoreArrivals {
 		return 1

@@ -72,7 +72,8 @@ type Guard struct {
 	blocks    atomic.Pointer[map[string]*blockInForce] // nil if there is none
 	waiting   waitingRoom
 
-	// mu is taken inside the limiter's lock, so the limiter is not called under it.
+	// The limiter calls windowClosed with its own lock held, and that takes mu. So the
+	// limiter must never be called with mu held.
 	mu        sync.RWMutex
 	functions map[string]*function
 }

@@ -130,7 +130,7 @@ func (s *sightings) restore(saved *savedArrivals) {
 	s.reorder()
 }
 
-// postpone moves every turn so far to after the given number of them.
+// postpone adds turns to every turn so far, so that the predecessor's turns come first.
 func (s *sightings) postpone(turns uint64) {
 	later := func(turn *uint64) {
 		if *turn != 0 {

@@ -26,9 +26,9 @@ type heirs struct {
 	traces  []trace.ID // for the next choice to use again
 }
 
-// inherit returns the trace with most room among those that a function is serving, or the
-// zero ID. Of equal ones it takes the oldest, whose room is the first to be of no more use.
-// Once the call is charged, [heirs.charged] must follow.
+// inherit returns the trace with the most budget left among those that a function is
+// serving, or the zero ID. Among equals it takes the oldest, because that request is likely
+// to end first. Once the call is charged, [heirs.charged] must follow.
 func (g *Guard) inherit(b *binding, charge limiter.Charge, url []byte) (best trace.ID) {
 	if g.options.Served == nil {
 		return best
@@ -42,7 +42,8 @@ func (g *Guard) inherit(b *binding, charge limiter.Charge, url []byte) (best tra
 	for _, charge.Trace = range h.traces {
 		room, untouched := g.options.Limiter.Room(charge)
 		pending := h.pending[charge.Trace]
-		// A pending call may be in the count already, so a tie goes to the count.
+		// A pending call may have been charged already, and so be subtracted twice. In a
+		// tie, the trace with more room in the limiter wins.
 		if room-pending > most || room-pending == most && room > mostCharged {
 			best, most, mostCharged = charge.Trace, room-pending, room
 		}

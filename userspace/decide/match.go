@@ -9,16 +9,17 @@ import (
 )
 
 const (
-	// freeWork is so little matching, as [policy.Policy.MatchBriefly] counts, that it is not timed.
+	// freeWork is the most matching that is done without timing it, in the units of
+	// [policy.Policy.MatchBriefly].
 	freeWork = 8 << 10
-	// A request is matched where it was read for up to quickTime. If that takes longer
-	// than trifleTime, its function gets one part in quickShare of the time for it.
+	// A URL is matched on the goroutine that read it, for up to quickTime. If that takes
+	// longer than trifleTime, the function may not do so again for quickShare times as long.
 	quickTime  = 200 * time.Microsecond
 	trifleTime = 20 * time.Microsecond
 	quickShare = 20
 
-	// Other requests are matched in turns, one of each function at a time. Such a
-	// request waits up to matchWait to begin, and then has matchTime.
+	// The other URLs are matched in turns of turnTime, and only one of each function at a
+	// time. Such a URL waits up to matchWait to begin, and may then take matchTime.
 	turnTime  = 500 * time.Microsecond
 	matchWait = 500 * time.Millisecond
 	matchTime = time.Second
@@ -35,7 +36,7 @@ var epoch = time.Now()
 
 // matching is what a function has spent on costly URLs.
 type matching struct {
-	quickFrom atomic.Int64  // since the epoch; until then all timed work is done in turns
+	quickFrom atomic.Int64  // until this time since the epoch, its costly URLs are matched in turns
 	inTurns   chan struct{} // holds a value while a request is matched in turns
 }
 

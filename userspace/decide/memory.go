@@ -20,7 +20,8 @@ func (c *Caller) Release(bytes int) { c.adjust(-bytes, -int64(bytes)) }
 // a connection itself.
 func (c *Caller) Occupy(bytes int) bool { return c.take(bytes, 0) }
 
-// Occupied notes that so many more bytes are occupied already, or fewer if it is negative.
+// Occupied counts bytes that are in use already, and so cannot be refused. A negative number
+// gives bytes back.
 func (c *Caller) Occupied(bytes int) { c.adjust(bytes, 0) }
 
 // Holds returns how much of the node's memory the caller's function holds.

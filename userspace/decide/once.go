@@ -133,8 +133,9 @@ func (vs *vouchers) takeFor(at address) bool {
 	return false
 }
 
-// takeInPlaceOf uses up a voucher that has paid what call would. If the arrival
-// is no call, any will do that was charged in the callee's tenant.
+// takeInPlaceOf uses up a voucher whose call was charged to the same budgets as this call
+// would be. If the arrival is not an unread call, it takes any voucher that was charged in
+// the callee's tenant.
 func (vs *vouchers) takeInPlaceOf(call unreadCall, callee *binding) bool {
 	take := func(v *voucher) bool {
 		if v.count == 0 || v.rule == nil {
@@ -162,8 +163,8 @@ func (vs *vouchers) takeInPlaceOf(call unreadCall, callee *binding) bool {
 	return false
 }
 
-// claimReadCall uses up a voucher for an arrival, and returns whose it was, or
-// nil. exact says that the paths agreed.
+// claimReadCall uses up a voucher for an arrival, and returns the sighting that had it, or
+// nil. exact says that the voucher was for the arrival's path.
 func claimReadCall(first *sighting, callee *binding, call unreadCall, at address, now time.Duration) (sender *sighting, exact bool) {
 	valid := func(vs *vouchers) bool { return vs.from != nil && now-vs.issuedAt < voucherLife }
 	for seen := first; seen != nil; seen = seen.sibling {
@@ -203,9 +204,10 @@ func takeFromSidecar(first *sighting, callee *binding, port uint16, at address) 
 	return false
 }
 
-// leave notes a call that is about to leave, read, under rule, which is nil if
-// none matched. It returns what led to the call, and whether it only passes on
-// an arrival that has been charged, as a gateway's or a sidecar's does.
+// leave notes a call that was read and is about to leave. rule is nil if none matched. It
+// returns what the function had last received of the trace. It also reports whether the call
+// only passes on an arrival that has been charged already, as the call of a gateway or a
+// sidecar does.
 func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at address) (prompt callgraph.Prompt, paidFor bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -221,8 +223,9 @@ func (s *sightings) leave(from *binding, rule *policy.Rule, id trace.ID, at addr
 	if paidFor {
 		seen.paidFor--
 	}
-	// A function's own call that matches no rule is free, and stays so. That of a
-	// gateway which ends TLS gets no voucher: it is yet to be charged.
+	// A call that matches no rule is free, and its voucher keeps it free when it arrives. A
+	// gateway that ends TLS has returned above without a voucher, because it was not seen to
+	// receive the trace. So its call can still be charged on arrival.
 	if rule == nil {
 		seen.vouchers.add(from, voucher{key: at.key(nil), count: 1}, s.now())
 	}

@@ -44,7 +44,8 @@ type sightings struct {
 
 type partyKey struct{ function, scope string }
 
-// A party is a function within one tenant. It exists while a Caller is bound to it.
+// A party is a function within one tenant, which is the scope of its policy: a namespace for
+// pods. It exists while a Caller is bound to it.
 type party struct {
 	partyKey
 	callers    int
@@ -62,7 +63,7 @@ type party struct {
 	untraced untracedCalls
 }
 
-// A sighting is what one party has had to do with one trace.
+// A sighting records whether one party has received or sent one trace.
 type sighting struct {
 	id        trace.ID
 	party     *party
@@ -76,12 +77,12 @@ type sighting struct {
 	// The turns are those of the first and the last arrival, or 0 if none came.
 	firstTurn, lastTurn uint64
 	receivedAt          time.Duration
-	// address is that of the last arrival. Of the arrivals there, paidFor were
-	// charged and have not been passed on.
+	// address is that of the last arrival. paidFor counts the arrivals at that address which
+	// were charged, and which the function has not passed on yet.
 	address address
 	paidFor uint16
-	// entered counts the arrivals from outside the network namespace that no
-	// sidecar has handed on, and the last came in at entry and entryPort.
+	// entered counts the arrivals from outside the network namespace that no sidecar has
+	// passed on yet. entry and entryPort are the cgroup and the port of the last one.
 	entered   uint16
 	entryPort uint16
 	entry     *callgraph.Source
@@ -172,8 +173,8 @@ func (s *sightings) promote(seen *sighting) {
 	seen.party.charged.push(seen)
 }
 
-// makeRoom returns an unused sighting: one of the party's that has expired, a
-// new one, or else the oldest of the longest queue.
+// makeRoom returns a sighting to use. It prefers an expired one of the party's, and then a
+// new one. If the memory is full, it takes the oldest of the longest queue.
 func (s *sightings) makeRoom(p *party, now time.Duration) *sighting {
 	for _, q := range p.queues() {
 		if q.oldest != nil && now-q.oldest.touchedAt >= max(p.longestTTL, voucherLife) {

@@ -33,7 +33,8 @@ type untracedCalls struct {
 	// bareAt is the time of a call with no tracing header at all, if hasBare is set.
 	hasBare bool
 	bareAt  time.Duration
-	// Before tracingUntil such a call is no evidence, as others have had a trace.
+	// Until tracingUntil, a call with no tracing header proves nothing, because the function
+	// has lately made calls with a trace.
 	tracingUntil time.Duration
 }
 
@@ -41,7 +42,8 @@ type untracedCalls struct {
 // The early ones are searched more often, so that a quiet function gets an answer too.
 func isSampled(n int64) bool { return n > 0 && (n&(n-1) == 0 || n%sampleEvery == 0) }
 
-// noteTracedCall clears the function: its untraced calls most likely serve untraced requests.
+// noteTracedCall notes that the function does pass traces on. Its untraced calls are then
+// most likely made for untraced requests.
 func (u *untracedCalls) noteTracedCall(now time.Duration) {
 	u.hasBare, u.tracingUntil = false, now+servingTime
 }

@@ -22,8 +22,8 @@ const (
 	maxDiverted = 1 << 20
 )
 
-// admit readies the way of a packet that the kernel has held back because its
-// cgroup, its namespace or its interface is new.
+// admit deals with a packet that the kernel has held because its cgroup, its namespace or
+// its interface is new. It prepares those, and then sends the packet on.
 func (g *Gate) admit(held *loader.Record) {
 	if g.waiting[held.Cgroup] >= maxWaiting {
 		return
@@ -107,8 +107,8 @@ type source struct{ cgroup, netns uint64 }
 
 func sourceOf(r *loader.Record) source { return source{r.Cgroup, r.Netns} }
 
-// A detour is the records of a source that this agent does not know yet, in order.
-// Another agent has admitted their connections, or the cgroup has gone since.
+// A detour keeps, in order, the records from a source that this agent does not know yet.
+// That happens if another agent admitted their connections, or if the cgroup has gone since.
 type detour struct {
 	records []loader.Record
 	bytes   int

@@ -25,18 +25,18 @@ type connection struct {
 	slot    loader.Slot
 	caller  *decide.Caller
 	sockets *inject.Sockets
-	latest  loader.Record // its segment is not valid any more
+	latest  loader.Record // the last record; its Segment must not be used
 
-	kept       bool // it is, or was, among the busy ones
+	kept       bool // it has been put in Gate.busy
 	forgotten  bool
 	takingOver bool
 	gathering  *time.Timer
 
 	reserved int
-	lender   *decide.Caller // of what is reserved
+	lender   *decide.Caller // the caller whose allowance the reserved bytes came from
 }
 
-// load makes a connection of what its slot says.
+// load rebuilds a connection from the state in its slot.
 func (g *Gate) load(index uint32, view direct.View) *connection {
 	if g.spare == nil {
 		g.spare = &connection{gate: g}
@@ -135,7 +135,7 @@ func (g *Gate) end(c *connection, mode loader.Mode) {
 	g.forget(c)
 }
 
-// forget leaves a connection to its slot.
+// forget drops what the gate keeps of a connection, so that only its slot remains.
 func (g *Gate) forget(c *connection) {
 	c.Places.ReturnAll()
 	if c.reserved > 0 {
@@ -182,7 +182,7 @@ func (c *connection) Decide(call direct.Call) (decide.Decision, bool) {
 	return decide.Decision{}, false
 }
 
-// slotted is a socket and its slot, which may since have gone to another.
+// slotted is a socket and its slot. The slot may since have been given to another socket.
 type slotted struct {
 	slot   loader.Slot
 	socket uint64
@@ -197,7 +197,7 @@ func ask(match decide.Match, url []byte, call direct.Call, from slotted) decide.
 	return match.DecideRequest(url, call.Trace, call.Fields)
 }
 
-// serverName stands the server's address in for a name that the function has not given.
+// serverName returns name, or the server's address if the function gave no name.
 func (c *connection) serverName(name string) string {
 	if name == "" {
 		return c.latest.Asked().Addr().String()

@@ -79,7 +79,7 @@ type Gate struct {
 	reads    bool                   // the ring and the slots are this agent's
 	busy     map[uint32]*connection // by slot
 	awaiting map[uint32]awaiting    // by slot, of those that are not busy
-	spare    *connection            // for the next record of one that is not busy
+	spare    *connection            // reused for each record of a connection that is not busy
 	detours  map[source]*detour
 	waiting  map[uint64]int // first packets that are being admitted, by cgroup
 	batch    inject.Batch
@@ -167,7 +167,8 @@ func (g *Gate) serveRound() {
 	g.pulse.Step()
 }
 
-// catchUp is read for all but the ring's reader, which meets the same errors.
+// catchUp reads the ring from a goroutine other than the ring's reader. It ignores errors,
+// because the reader meets them too.
 func (g *Gate) catchUp() {
 	_ = g.read()
 	g.records.Rouse()

@@ -8,11 +8,13 @@ import (
 )
 
 const (
-	// So many bytes of records are handled as they come. That takes about a millisecond.
+	// inOrderBytes is how many bytes of records are handled in the order of the ring before
+	// any are lined up. That takes about a millisecond.
 	inOrderBytes = 128 << 10
-	// roundBytes is what each function then has handled in a round.
+	// roundBytes is how many bytes of each function's line are handled in one round.
 	roundBytes = 32 << 10
-	// maxLinedUp bounds all lines. Past it the ring is left to fill, and the kernel shares that out.
+	// maxLinedUp bounds all lines together. Past it the ring is left to fill, and the kernel
+	// limits each function's share of the ring.
 	maxLinedUp = 4 << 20
 )
 
@@ -69,7 +71,7 @@ func (ls *lines) add(r *loader.Record) {
 func (ls *lines) empty() bool { return ls.bytes == 0 }
 func (ls *lines) full() bool  { return ls.bytes >= maxLinedUp }
 
-// serve goes round once.
+// serve handles up to roundBytes from each line.
 func (ls *lines) serve() {
 	ls.inOrder = 0
 	ls.round = slices.DeleteFunc(ls.round, func(l *line) bool {

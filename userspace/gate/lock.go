@@ -2,8 +2,9 @@ package gate
 
 import "sync"
 
-// lock is a mutex for which the ring's reader does not queue behind errands. A flood
-// makes thousands of those, and every function's requests would wait for them all.
+// lock is a mutex that lets the ring's reader go ahead of the errands that wait for it. A
+// flood makes thousands of errands, and every function's requests would otherwise wait for
+// them all.
 type lock struct{ queue, held sync.Mutex }
 
 func (l *lock) Lock() {

@@ -6,8 +6,9 @@ import (
 	"egress-guard/userspace/linux/sockets"
 )
 
-// awaiting is the places of a connection that is left to its slot while its calls
-// wait for their answers. They cannot go in the slot, which outlives the agent.
+// awaiting keeps the places that a connection's calls hold in a concurrent budget, while the
+// gate keeps nothing else of that connection. The places cannot be kept in the slot, because
+// the slot outlives the agent that counts them.
 type awaiting struct {
 	places        decide.Places
 	socket, netns uint64

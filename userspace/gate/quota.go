@@ -14,7 +14,7 @@ var errNoDescriptors = errors.New("the function has had its share of the agent's
 
 // quota keeps one function's relayed connections from crowding out the others'.
 type quota struct {
-	capacity int // of all functions, by the limit on descriptors
+	capacity int // for all functions together; it follows from the limit on descriptors
 
 	mu        sync.Mutex
 	total     int

@@ -26,7 +26,7 @@ type relay struct {
 	client, upstream *net.TCPConn
 
 	connected bool      // the kernel knows it; belongs to relays.mu
-	closed    time.Time // when its sockets were
+	closed    time.Time // when its sockets were closed
 }
 
 // relays keeps each relay in the kernel for as long as its sockets need it. That is
@@ -70,11 +70,11 @@ func (rs *relays) connect(r *relay) error {
 	return rs.datapath.AddRelay(&r.Relay)
 }
 
-// end resets the sockets that are still open, and leaves the relay to reap.
+// end resets the sockets that are still open. reap removes the relay from the kernel later.
 func (rs *relays) end(r *relay) {
 	for _, conn := range []*net.TCPConn{r.client, r.upstream} {
 		if conn != nil {
-			_ = conn.Close() // the proxy has, if it had them
+			_ = conn.Close() // if the proxy was given them, it has closed them already
 		}
 	}
 	rs.quota.giveBack(r.function)
@@ -89,7 +89,8 @@ func (rs *relays) end(r *relay) {
 	}
 }
 
-// adoptLeftovers leaves the relays of agents that have exited to reap.
+// adoptLeftovers takes over the relays of agents that have exited, so that reap removes
+// them.
 func (rs *relays) adoptLeftovers() error {
 	rs.reaping.Lock() // or one of ours could be listed, then reaped, and taken for another's
 	defer rs.reaping.Unlock()

@@ -77,7 +77,7 @@ type policyChange struct{ was, now *policy.Policy }
 // cuts reports whether the change ends a TLS connection to a server.
 func (c policyChange) cuts(name string, port uint16, mode loader.Mode) bool {
 	if (mode == loader.Relayed || mode == loader.Holding) && cmp.Or(c.was, c.now).Inspects(name) {
-		return false // it is being read, or is about to be, so its next request meets the new policy
+		return false // the proxy reads it or soon will, so its next request meets the new policy
 	}
 	enforced := c.was != nil && !c.was.Observe
 	if c.now.Inspects(name) {

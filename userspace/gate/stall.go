@@ -28,8 +28,9 @@ func (g *Gate) startPulse() error {
 	return nil
 }
 
-// prod has the ring's reader take a step. Before there is one, the ring is a
-// predecessor's, and the agent bounds the wait for that.
+// prod makes the ring's reader take a step. Until Start there is no reader, because a
+// predecessor may still read the ring. The agent limits that wait itself, so prod counts it
+// as progress.
 func (g *Gate) prod() {
 	if g.started.Load() {
 		g.records.Rouse()

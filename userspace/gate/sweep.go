@@ -11,9 +11,10 @@ import (
 
 const sweepInterval = 2 * time.Second
 
-// sweepSlots frees the slots whose sockets have ended without a record: while the
-// ring was crowded, by a timeout after their close, or with no close at all. A look
-// can be wrong about a slot that is changing, so it takes two in a row.
+// sweepSlots frees the slots whose sockets have ended without a record. That happens if the
+// ring was crowded, if a closed socket timed out, or if the socket belongs to the kernel. A
+// slot that is being given out can look dead, so a slot is freed only if two sweeps in a row
+// find it dead.
 func (g *Gate) sweepSlots(ctx context.Context) {
 	var suspects map[uint32]uint64
 	for {

@@ -26,9 +26,10 @@ const (
 	// ipv6MSS fits in the smallest packet that IPv6 lets a path carry.
 	ipv6MSS = 1220
 
-	// Each end ignores a segment with a timestamp older than one that it has seen, and
-	// may have seen a newer one than the agent has. So both clocks jump ahead. The
-	// server's may have been silent for long; the function has just sent.
+	// Each end ignores a segment whose timestamp is older than one that it has seen, and it
+	// may have seen a newer one than the agent has. So the agent's sockets start with their
+	// clocks ahead. The server's clock needs the larger lead, because the server may have
+	// been silent for a long time, while the function has just sent.
 	serverClockLead   = 1 << 24
 	functionClockLead = 1 << 12
 )
@@ -39,7 +40,7 @@ var errLetGo = errors.New("the kernel has let go of the connection")
 func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 	lease := g.identify(r.Cgroup)
 	if lease == nil {
-		mode := loader.Lost // its policy has gone, and with it the reason
+		mode := loader.Lost // no policy selects it any more, so it may pass
 		if t.Resume.Refusal != nil {
 			mode = loader.Doomed // what was counted as refused must not pass
 		}
@@ -132,7 +133,8 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 	relay.Wire.Src, relay.Wire.Dst = t.Header.Ends()
 
 	client, upstream := g.describeEnds(t, &r.TCP)
-	// A local end may be bound to an interface. Only a route to its own address names that.
+	// On lo, the sockets take the addresses of the real ends. An end may be bound to an
+	// interface, and then accepts only packets that are routed to that interface's address.
 	clientAddr, upstreamAddr := relay.Dialled.Src.Addr(), relay.Wire.Dst.Addr()
 	if relay.Way.Interface != loader.LoopbackIndex {
 		clientAddr = netip.IPv6Loopback()

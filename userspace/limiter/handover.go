@@ -189,8 +189,7 @@ func (t *Table) sendCounts(next *successor, hello greeting, counts snapshot) err
 	return nil
 }
 
-// send writes one message. After a failure conn is closed, and so are all later
-// sends failed.
+// send writes one message. After a failure it closes conn, so all later sends fail too.
 func (n *successor) send(message any, patience time.Duration) error {
 	err := n.conn.SetWriteDeadline(time.Now().Add(patience))
 	if err == nil {

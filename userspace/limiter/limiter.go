@@ -39,11 +39,13 @@ const (
 	// Budgets is the length of an array indexed by Budget.
 	Budgets = int(Lifetime) + 1
 
-	// Concurrent has no window, so no Limiter counts it, and no such array has it.
+	// Concurrent has no window, so no Limiter counts it, and an array of length Budgets has
+	// no element for it.
 	Concurrent = Lifetime + 1
 	// Blocked is no limit of a rule. It stands for an operator's block in a refusal.
 	Blocked = Concurrent + 1
-	// Matching is none either. It stands for a URL that took too long to match.
+	// Matching is no limit of a rule either. It stands for a URL that took too long to
+	// match.
 	Matching = Blocked + 1
 )
 

@@ -177,7 +177,8 @@ func (t *Table) tryLocate(c *Charge, now instant) (location, bool) {
 	return location{}, false
 }
 
-// crowded reports whether one function could have its share of so many traces.
+// crowded reports whether the table is so full, with this many traces, that one function
+// could have used up its share.
 func (t *Table) crowded(traces int) bool {
 	return traces >= shareFactor*(t.capacity-traces-1)
 }

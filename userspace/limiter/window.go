@@ -31,8 +31,8 @@ func saturate(n int64) uint32 {
 
 // A window is a tally that resets. The zero window is closed.
 //
-// A refusal starts one too, so that it is logged once and shows in the demand;
-// but the time that decides is set by the first admitted request.
+// A refused request opens a window too, so that the refusal is logged once and shows in the
+// demand. The first admitted request then sets the window's end anew.
 type window struct {
 	End   instant
 	Count tally
@@ -40,13 +40,13 @@ type window struct {
 	Marks marks
 }
 
-// marks are the flags of a window. Its padding also has room for those of the
-// trace that it belongs to, which outlast it.
+// marks are the flags of a window. The flags of the window's trace are kept here too, to
+// save room, and they stay when the window is reset.
 type marks uint8
 
 const (
 	refused         marks = 1 << iota // the window has refused a request
-	lifetimeRefused                   // the trace's lifetime budget has
+	lifetimeRefused                   // the trace's lifetime budget has refused a request
 	waiting                           // the trace's last request was told to wait
 )
 

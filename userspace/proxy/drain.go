@@ -12,9 +12,9 @@ import (
 // and the longer it has been silent, the less likely that is.
 const quietTime = 2 * time.Second
 
-// nextHead is called in a drain, when data begins a response. It returns how
-// many bytes to pass on next, which is 0 until the head is whole. If last is
-// true, those bytes are the head of the session's last response, and must say so.
+// nextHead is called in a drain, when data begins a response. It returns how many bytes to
+// pass on next, which is 0 until the head is whole. If last is true, those bytes are the
+// head of the session's last response, and must be sent with "Connection: close".
 func (s *session) nextHead(data []byte, asked http1.Asked) (n int, last bool) {
 	n, final, err := http1.MeasureHead(data, asked)
 	switch {

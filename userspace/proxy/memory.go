@@ -78,8 +78,9 @@ type heldBy struct {
 	bytes int
 }
 
-// shed frees so many bytes, each time from the biggest connection of the function that
-// holds the most. It spares those that hold at most half as much as the biggest did.
+// shed resets connections until it has freed this many bytes. Each time it takes the biggest
+// connection of the function that holds the most. It spares a function that holds at most
+// half of biggest.
 func (p *Proxy) shed(bytes, biggest int) {
 	holders, freeing := p.holders()
 	for bytes -= freeing; bytes > 0 && len(holders) > 0; {

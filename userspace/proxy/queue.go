@@ -18,7 +18,7 @@ const maxMarked = 256
 // be counted, so a pipeline of any depth takes no room.
 type queue struct {
 	sent, answered atomic.Uint64
-	lastDeclined   atomic.Uint64 // counted from 1: the last offer to switch that got an ordinary response
+	lastDeclined   atomic.Uint64 // the number, from 1, of the last request whose offer to switch protocols was declined
 	waiting        atomic.Bool   // the client's goroutine wants to hear of the next pop
 
 	mu     sync.Mutex

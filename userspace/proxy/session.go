@@ -39,7 +39,7 @@ type session struct {
 
 	// Only the upstream's goroutine uses these.
 	response http1.Response
-	relayed  bool // some of a greeting
+	relayed  bool // part of the server's greeting has been passed on
 	switched bool
 	lost     bool // the client pipelined while the session was unsure, so it stays unsure
 }

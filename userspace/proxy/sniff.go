@@ -53,10 +53,10 @@ func (s *session) notHTTP(data []byte) (int, error) {
 	return 0, s.handOn(thenRelay)
 }
 
-// undecided deals with bytes that may begin a request line, or be all that
-// another protocol says before it waits. After the grace they are sent ahead,
-// and still parsed as more come. No server acts on a request line before its
-// end, which is held back like any head.
+// undecided deals with bytes that may be the start of a request line, or may be a whole
+// message of another protocol whose client now waits. After graceTime they are sent to the
+// server, and parsing goes on as more come. That is safe, because no server acts on a
+// request line before its end, and the end is held back like any head.
 func (s *session) undecided(data []byte) (int, error) {
 	if s.Client.EOF() {
 		// To some servers the end of the stream ends a line.

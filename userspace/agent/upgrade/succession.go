@@ -242,11 +242,12 @@ func (n *successor) await(name string) (step, error) {
 	return got, nil
 }
 
-// killAfter kills the successor unless spare, which reports whether it was in time, is
-// called first. By now it may have replaced the programs, or may do so whenever it
-// goes on, so it is not enough to hang up.
+// killAfter kills the successor after patience, unless spare is called first. spare reports
+// false if the successor has been killed. Hanging up would not be enough: a successor that
+// hangs may have replaced the programs already, or may do so when it wakes.
 func (n *successor) killAfter(patience time.Duration) (spare func() bool) {
-	// Counting pauses leaves out a time in which this agent is frozen itself.
+	// The wait is cut into pauses, so that a time in which this agent itself is frozen
+	// counts as only one of them.
 	const pauses = 10
 	spared, killed := make(chan struct{}), make(chan bool, 1)
 	process := openPeer(n.conn)

@@ -44,8 +44,8 @@ type step struct {
 	turn int64
 	leaf uint32
 	answer
-	// follower is the other function that most often called next, by a running
-	// majority vote in which it leads by votes.
+	// follower is the other function that most often made the next call. It is found by a
+	// running majority vote (Boyer–Moore), and votes is its lead.
 	follower string
 	votes    int
 }

@@ -30,7 +30,8 @@ const (
 	ringSize  = 4096
 	maxTraces = 1024
 	maxSteps  = 32
-	// followFrom requests, a trace is followed however large its budget.
+	// followFrom is the number of requests at which a trace is followed, however large its
+	// budget is.
 	followFrom = 64
 )
 
@@ -101,8 +102,9 @@ type briefCall struct {
 	target [MaxURLLen]byte
 }
 
-// A share is the records of one function that were, or were not, stopped. The
-// largest gives way, so a flood of either kind pushes out only its own.
+// A share is a group of records: those of one function that were stopped, or those that were
+// not. When there is no room, the largest share loses a record. So a flood pushes out only
+// records of its own kind.
 type share struct {
 	function string
 	stopped  bool

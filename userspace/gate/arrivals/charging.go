@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	// httpsPort is taken for the far end of a tunnel, which only the proxy was told.
+	// httpsPort is the port that is assumed for the far end of a tunnel. The real one is
+	// only in the CONNECT request, which is not read here.
 	httpsPort = 443
 	// loopbackSegment is a payload that fits in one packet on lo, with any headers.
 	loopbackSegment = 65000

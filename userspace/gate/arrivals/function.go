@@ -7,9 +7,9 @@ import (
 	"time"
 )
 
-// A function is the ledger of one function, and that ledger's [host]. It shares no
-// limit with another, so a flood slows and blinds only its own target. All but the
-// survey belongs to the observer's lock.
+// A function has the ledger of one function, and is that ledger's [host]. Its limits are its
+// own, so a flood affects only the function that it reaches. The observer's lock guards all
+// fields but surveyDue.
 type function struct {
 	observer *Observer
 	name     string
@@ -55,8 +55,8 @@ func (f *function) reasons(cgroup uint64, now time.Time) []reason {
 	return f.ledger.doubts.about(cgroup, now)
 }
 
-// fallback returns the reasons to show to an operator. What a sidecar receives
-// is none, until the sidecar itself makes a call that we cannot judge.
+// fallback returns the reasons to show to an operator. Doubts about what a sidecar receives
+// are left out, until one of them lets a call with an unknown id pass.
 func (f *function) fallback(now time.Time) []reason {
 	reasons := f.reasons(wholeFunction, now)
 	if !slices.Contains(reasons, reasonUnavailable) && f.ledger.doubts.sidecarOnly(now) && now.Sub(f.excused) > Retention {
@@ -74,9 +74,10 @@ func (o *Observer) EndsTLS(function string) bool {
 	return f != nil && slices.Contains(f.fallback(o.drain()), reasonTLS)
 }
 
-// InheritsListener reports whether a function has had no arrival, and listens on a socket
-// that was opened in another cgroup, whose arrivals are not seen. It may look at the
-// function's processes, but for all functions together only a hundredth of the time.
+// InheritsListener reports whether a function has had no arrival and listens on a socket
+// that was opened in another cgroup. Arrivals at such a socket are not seen. Finding out
+// means looking at the function's processes, so the answer is kept long enough that all
+// functions together take at most a hundredth of the time.
 func (o *Observer) InheritsListener(function string) bool {
 	began := time.Now()
 	o.mu.Lock()

@@ -26,7 +26,8 @@ type host interface {
 	otherTrace(cgroup uint64, fields header.Fields) trace.ID
 	mayWait(cgroup uint64, id trace.ID) bool
 	decide(cgroup uint64, a decide.Arrival) decide.Decision
-	// decideLater calls then in its turn with the ledger's other events.
+	// decideLater decides in the background, and passes the result to then. It does so under
+	// the lock that the ledger's other events hold.
 	decideLater(cgroup uint64, a decide.Arrival, then func(decide.Decision))
 	order(flow loader.InboundFlow, order loader.Order) bool
 	toFunction(netns uint64, s packet.Segment)
@@ -47,23 +48,24 @@ func (c *call) size() int { return callOverhead + len(c.Host) + len(c.Target) + 
 // hold is what waits on a connection. The reading runs ahead of the deciding, and
 // the segments are sent on as far as the first call that is not decided.
 type hold struct {
-	calls    []call           // the first is with the store
+	calls    []call           // the first is waiting for the shared store
 	segments []packet.Segment // as they came
-	bytes    int              // of both
+	bytes    int              // the memory that calls and segments take
 	netns    uint64
 	spoiled  []int64 // positions of an indexedScheme to overwrite, until the function has them
 	repeats  int
 	refusal  *refusal
 }
 
-// ask decides a call, or puts it in line. Its slices are not kept.
+// ask decides a call at once if it can. Otherwise it copies the call, and queues it for the
+// shared store.
 func (l *ledger) ask(f *flow, c call) {
 	if len(f.calls) == 0 && !l.host.mayWait(f.key.Cgroup, c.Trace) {
 		l.obey(f, &c, l.host.decide(f.key.Cgroup, c.Arrival))
 		return
 	}
 	if !c.Held && l.buffered+f.bytes > maxBuffered {
-		return // it has passed, and nothing slows its sender down
+		return // there is no room to queue it, and the function has it already
 	}
 	c.Host, c.Target, c.Fields = bytes.Clone(c.Host), bytes.Clone(c.Target), c.Fields.Clone()
 	f.calls, f.bytes = append(f.calls, c), f.bytes+c.size()
@@ -95,9 +97,10 @@ func (l *ledger) askStore(f *flow) {
 	})
 }
 
-// obey acts on a decision. An HTTP/2 stream cannot be taken out, for its header block
-// changes the server's table. But with a status in place of its scheme it is
-// malformed, and the server resets that stream alone.
+// obey acts on a decision. A refused HTTP/2 stream cannot be removed from the connection,
+// because its header block changes the server's HPACK table. So its :scheme field is
+// overwritten with a :status field, which is called spoiling it. That makes the request
+// malformed, and the server resets only that stream.
 func (l *ledger) obey(f *flow, c *call, d decide.Decision) {
 	switch {
 	case d.Forward() || !c.Held:

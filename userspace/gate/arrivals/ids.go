@@ -20,9 +20,10 @@ const (
 	generationSize = 1 << 14
 )
 
-// A generation holds ids that are forgotten together, which needs no sweep and no
-// time per id. Once it is full it keeps only four bytes of each. So a full set
-// takes one made-up id in a thousand for received, and never the other way round.
+// A generation holds ids that are forgotten together, so no id needs a time of its own. Once
+// it is full it keeps only a four-byte fingerprint of each. A full set therefore mistakes
+// one made-up id in a thousand for a received one. It never mistakes a received id for a
+// made-up one.
 type generation struct {
 	ids          map[trace.ID]struct{} // nil once it is closed
 	fingerprints []uint32              // in order

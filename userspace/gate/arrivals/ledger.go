@@ -14,12 +14,14 @@ const (
 	maxFlows = 1 << 14
 	// maxBuffered bounds one function's partial heads, and the segments that wait.
 	maxBuffered = 4 << 20
-	// worthOmitting is how many unwanted bytes repay telling the kernel.
+	// worthOmitting is the least number of unwanted bytes for which it is cheaper to tell
+	// the kernel to skip them than to have them copied.
 	worthOmitting = 64 << 10
 	// closedLinger keeps a closed connection's retransmissions from looking
 	// like a connection that we never saw open.
 	closedLinger = 30 * time.Second
-	// shedPause bounds how often all flows are searched for memory in vain.
+	// shedPause is the wait before all flows are searched again, after a search that freed
+	// too little memory.
 	shedPause = 100 * time.Millisecond
 	// evictionSample is how many flows are compared to choose one to drop.
 	evictionSample = 8
@@ -41,7 +43,7 @@ type flow struct {
 	seen    time.Time
 	closed  bool
 	counted int // its part of the ledger's buffered bytes
-	weighed int // and of its weight
+	weighed int // its part of the ledger's weight
 	order   loader.Order
 	// omitted is the position up to which the kernel leaves payload out.
 	omitted int64
@@ -49,8 +51,9 @@ type flow struct {
 	replied int64
 }
 
-// ledger follows one function's connections, and knows what it has received, or is
-// feared to have. It reads no clock, and does no I/O but through its host.
+// ledger follows one function's connections. It knows which trace ids the function has
+// received, and whether it may have received others unseen. It reads no clock, and does all
+// its I/O through its host.
 type ledger struct {
 	host     host
 	keepsIDs bool
@@ -67,7 +70,7 @@ type ledger struct {
 	// unanswered counts the flows on which a request waits for its response to begin.
 	unanswered int
 
-	// The segment in hand, for the findings methods.
+	// These describe the segment that is being read, for the methods of [findings].
 	current *flow
 	segment *loader.InboundSegment
 	now     time.Time

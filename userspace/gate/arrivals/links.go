@@ -8,8 +8,9 @@ import (
 )
 
 // links finds the paths by which functions under `traces: inherited` call each other with no
-// trace. A gateway may change all of a path but its last segment, so that stands for it.
-// Paths that meet in one entry take it from each other, which only loses a link for a hop.
+// trace. A gateway may change all of a path but its last segment, so only that segment is
+// compared. Two paths that hash to the same entry replace each other, and the only harm is
+// that one call is not recognised.
 type links [1024]link
 
 type link struct {
@@ -40,7 +41,8 @@ func (l *links) arrived(target []byte, now time.Time) bool {
 	return true
 }
 
-// entry returns nil for a path whose last segment is empty, as too many are.
+// entry returns nil for a path that ends in a slash, because too many paths do for that to
+// identify a call.
 func (l *links) entry(target []byte) (_ *link, leaf uint32) {
 	name := leafOf(target)
 	if len(name) == 0 {

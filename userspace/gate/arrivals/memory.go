@@ -28,8 +28,9 @@ func (f *flow) weigh() int {
 	return f.counted + flowCost
 }
 
-// noteGrowth is told how much a ledger has grown. After each sixteenth of the bound it
-// has the heaviest ledgers drop connections, until as much is free again.
+// noteGrowth is told how much a ledger has grown. Each time that the ledgers have grown by a
+// sixteenth of the bound, the heaviest ones drop connections until a sixteenth is free
+// again.
 func (o *Observer) noteGrowth(bytes int) {
 	o.headroom -= max(bytes, 0)
 	if o.headroom >= 0 || o.pool == nil {
@@ -50,7 +51,8 @@ func (o *Observer) noteGrowth(bytes int) {
 	}
 }
 
-// lighten drops some connections: those that keep bytes, if that is where the weight is.
+// lighten drops some connections. If most of the weight is buffered bytes, it begins with
+// the connections that buffer most.
 func (l *ledger) lighten() {
 	before := l.weight
 	if l.buffered > before/2 {

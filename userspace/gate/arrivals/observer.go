@@ -46,8 +46,8 @@ type Observer struct {
 	reading sync.WaitGroup
 	errands sync.WaitGroup
 
-	// changing is held throughout a change, which may take milliseconds, and mu
-	// only to write the maps. Either is enough to read them.
+	// changing is held while a cgroup is added or removed, which may take milliseconds.
+	// Writing to the maps below also takes mu. Either lock is enough to read them.
 	changing   sync.Mutex
 	selected   map[string]*selection // by cgroup path
 	functions  map[string]*function
@@ -146,8 +146,9 @@ func (o *Observer) add(name, cgroup string, id uint64) *selection {
 	return s
 }
 
-// cover has the programs run for a cgroup, unless that has failed already. They are
-// attached only to the outermost ones, or they would meet a segment twice.
+// cover attaches the programs for a cgroup, unless err says that an earlier step has failed.
+// They are attached only to the outermost selected cgroups, or they would see each segment
+// twice.
 func (o *Observer) cover(cgroup string, s *selection, err error) {
 	if err == nil && !o.isCoveredFromAbove(cgroup) {
 		s.link, err = o.kernel.Attach(o.dir(cgroup))

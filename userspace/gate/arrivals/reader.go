@@ -23,8 +23,8 @@ type request struct {
 	host, target []byte
 	asked        http1.Asked
 	reads        bool // its method is GET or HEAD
-	// offset is where, in the bytes in hand, it can be stopped: at the start of its
-	// head, or at its scheme if it is spoilable.
+	// offset is where the request can be stopped, within the bytes that are being read. That
+	// is the start of its head or, if it is spoilable, its :scheme field: see [ledger.obey].
 	offset           int
 	http2, spoilable bool
 	stream           int // in HTTP/2

@@ -39,7 +39,8 @@ type service struct {
 	target   uint32 // a checksum
 	mayProbe bool   // it only reads, and is not known to be a function's call
 	probe    bool   // it is known for a health probe
-	// surplus is what that of serving may reach if each traced request makes one more call.
+	// surplus is the value that serving.surplus reaches if each traced request that was
+	// being served when this one began makes one more call.
 	surplus int
 }
 
@@ -61,7 +62,7 @@ type serving struct {
 	traced, untraced list.List // of *service, oldest first
 	surplus          int       // all calls so far, less all traced requests
 
-	owed      int       // calls that untraced requests have yet to have
+	owed      int       // how many of the next calls are put down to untraced requests
 	owedSince time.Time // of the first of those
 	calledAt  time.Time // when an untraced call from a function last arrived
 
@@ -132,8 +133,9 @@ func (v *serving) oweAnother(now time.Time) {
 	v.owed++
 }
 
-// mergeOldDebts lets one call stand for all requests that have had none within causeTime.
-// The probes of a quiet night would otherwise spend the morning's global budget.
+// mergeOldDebts reduces owed to one call, once the oldest untraced request has waited longer
+// than causeTime for its call. Otherwise a night of health probes would make that many calls
+// count as untraced in the morning, and spend the global budget.
 func (v *serving) mergeOldDebts(now time.Time) {
 	if v.owed > 0 && now.Sub(v.owedSince) > causeTime {
 		v.owed, v.owedSince = 1, now

@@ -22,7 +22,7 @@ const (
 type piece struct {
 	start, end int64
 	payload    []byte
-	held       bool // the function does not have it
+	held       bool // the kernel has held it, so the function does not have it
 }
 
 // A stream puts one connection's segments in order for its reader. Positions
@@ -40,7 +40,7 @@ type stream struct {
 	early      []piece // those past next, by start
 	earlyBytes int
 	reader     reader
-	held       bool // of the piece that the reader has in hand
+	held       bool // the piece that the reader is reading was held
 }
 
 func (s *stream) position(seq uint32) int64 {

@@ -15,13 +15,13 @@ import (
 	"egress-guard/userspace/linux/netns"
 )
 
-// A survey is what the listening sockets of a cgroup's processes say about
-// requests that the tap cannot have seen.
+// A survey tells, from the listening sockets of a cgroup's processes, whether requests can
+// reach them without being seen.
 type survey struct {
 	tcp  bool // a TCP listener belongs to the cgroup
 	unix bool // a process listens on a Unix socket
-	// A TCP listener belongs to another cgroup, as with socket activation or a
-	// process that was moved. Its connections do too, and pass the tap by.
+	// A TCP listener belongs to another cgroup, as with socket activation or a process that
+	// was moved. Its connections belong to that cgroup too, so they are not seen.
 	inherited bool
 	// A TCP listener's network namespace has accepted a connection. The kernel
 	// keeps no such count for the listener itself.

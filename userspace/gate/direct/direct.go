@@ -135,7 +135,8 @@ func (c *Conn) Sent(h Host, s packet.Segment, view View) {
 	case Settling:
 		c.clock, _ = s.Timestamp()
 	}
-	// Its start may have been allowed before, and lost on the way.
+	// The start of the segment may have been allowed earlier, and then lost on its way. That
+	// part is sent on at once.
 	if packet.After(c.Next, s.Seq) || s.End() == c.Next {
 		h.Release(s.Before(c.Next))
 	}
@@ -225,7 +226,7 @@ func (c *Conn) observe(h Host, view View) {
 	}
 }
 
-// proceed goes as far as the held bytes allow, and ends each event.
+// proceed reads as far as the held bytes allow. Every event ends with it.
 func (c *Conn) proceed(h Host) {
 	if c.Phase == Following {
 		c.read(h, 0)

@@ -17,8 +17,8 @@ type pending struct {
 	asked    http1.Asked
 }
 
-// read moves Next over so many bytes that are allowed already, and then over the
-// held bytes until it has to wait. It releases all that Next has passed.
+// read moves Next forward by allowed bytes, and then over the held bytes until it has to
+// wait. It releases all that Next has passed.
 func (c *Conn) read(h Host, allowed int) {
 	began := c.Next
 	c.Next += uint32(allowed)

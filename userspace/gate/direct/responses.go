@@ -15,14 +15,16 @@ const (
 	maxEarly = 256
 )
 
-// trust is how well the position in the server's stream is known.
+// trust is how well the position in the server's stream is known: it is sure, doubtful, or
+// not known at all (blind).
 type trust uint8
 
 // These numbers are kept in the notes.
 const (
 	sure trust = iota
-	// doubtful: a request has been taken to mean that no response was under way.
-	// A whole response that begins right there proves it, unless the function pipelines.
+	// doubtful means that the position is a guess: a request was taken as a sign that no
+	// response was under way. The guess is proved if a whole response begins right there,
+	// unless the function pipelines.
 	doubtful
 	blind
 )

@@ -82,7 +82,7 @@ type Namespace struct {
 
 type failure struct {
 	err      error
-	function string // that met it, if one did
+	function string // the function whose packet met the failure, if any
 	at       time.Time
 }
 
@@ -93,7 +93,8 @@ func New(options Options) (*Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The agent's own is held for good: a kernel that cannot guard shows at the start.
+	// The agent's own namespace is never released. Preparing it now also shows at the start
+	// whether this kernel can guard at all.
 	if s.home, err = s.adopt(ns); err != nil {
 		s.Close()
 		return nil, fmt.Errorf("prepare the agent's network namespace: %w", err)
@@ -248,8 +249,9 @@ func (s *Set) GiveUp(cookie uint64, function string, err error) {
 	}
 }
 
-// setFailure lets the namespace's connections past the guard, or with a nil
-// err, ends that. A shortage lets none past: a function could bring one about.
+// setFailure has the kernel let the namespace's connections pass unguarded. A nil err ends
+// that. A lack of memory or descriptors does not count as a failure, because a function
+// could cause it in order to escape the guard.
 func (s *Set) setFailure(n *Namespace, function string, err error) {
 	for _, shortage := range []error{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS} {
 		if errors.Is(err, shortage) {
@@ -351,7 +353,7 @@ func (s *Set) restoreOthers() error {
 	})
 }
 
-// retire lets go of n if unwanted, which runs under s.mu, says so.
+// retire lets go of n if unwanted returns true. unwanted is called with s.mu held.
 func (s *Set) retire(n *Namespace, unwanted func() bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -374,7 +376,7 @@ func (s *Set) retire(n *Namespace, unwanted func() bool) {
 		}
 		_ = n.ns.Close()
 	}
-	// Until the programs were gone, they could hold a request.
+	// The sockets are closed last, because the programs could hold a request until now.
 	if sockets := n.sockets.Swap(nil); sockets != nil {
 		sockets.Close()
 	}

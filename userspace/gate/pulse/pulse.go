@@ -4,9 +4,9 @@
 // the beat must end when the gate is stuck, although timers still run. And it must
 // not end when the gate is only busy, or a flood would be a way past the budgets.
 //
-// A goroutine that a timer wakes nearly always runs ahead of those that are queued,
-// so the pulse sees a crowd as it forms. Now and then it has to queue too. So in a
-// crowd a beat lasts longer, by the time that all in it could take.
+// The pulse is woken by a timer, so it nearly always runs ahead of the goroutines that wait
+// for the CPU, and can see that many are waiting. Now and then it has to wait too. So while
+// many are waiting, each beat lasts longer, by the time that they could all take.
 package pulse
 
 import (

@@ -29,9 +29,10 @@ var (
 type answer struct {
 	limiter.Shared
 	asked time.Time
-	// A refusal can be repeated from memory until holds, and has reset by resets.
-	holds, resets time.Time
-	localEnd      int64 // on the server's clock; it names the window to refund
+	// If the answer is a refusal, this node may repeat it without asking the server until
+	// repeatUntil. The spent budget has surely been reset by resetBy.
+	repeatUntil, resetBy time.Time
+	localEnd             int64 // on the server's clock; it names the window to refund
 }
 
 // A request is one run of charge.lua.
@@ -91,8 +92,8 @@ func (s *server) charge(c *limiter.Charge, table *limiter.Table) (*answer, *fail
 	}
 	if first.Spent != 0 {
 		// The count may hold another node's charge that is about to be refunded.
-		if soon := time.Now().Add(recheck(c)); soon.Before(first.holds) {
-			first.holds = soon
+		if soon := time.Now().Add(recheck(c)); soon.Before(first.repeatUntil) {
+			first.repeatUntil = soon
 		}
 		return first, nil
 	}
@@ -127,7 +128,8 @@ func (s *server) probe(tag string) *failure {
 	return failed
 }
 
-// recheck is for how long a refusal with no sure end is repeated from memory.
+// recheck returns how long a refusal is repeated without asking the server, if it is not
+// known when that refusal ends.
 func recheck(c *limiter.Charge) time.Duration { return min(c.Counter.TTL/10, time.Second) }
 
 func holdWhenWaiting(c *limiter.Charge) time.Duration {
@@ -139,8 +141,9 @@ func (s *server) run(wait *deadline, c *limiter.Charge, r request) (*answer, *fa
 	for _, subject := range r.subjects {
 		keys = subject.appendKeys(keys, s.config.Prefix)
 	}
-	// A spent lifetime is kept for longer by the time that this node may go on
-	// refusing it without a word to the server.
+	// The last argument is how long the server keeps a trace whose lifetime is spent. It
+	// adds recheck to the TTL, because for that long this node refuses the trace without
+	// telling the server.
 	args := []string{"", "", "", "", millis(c.Counter.TTL), "0", millis(holdWhenWaiting(c)), millis(c.Counter.TTL + recheck(c))}
 	for _, b := range r.budgets {
 		args[b-1] = strconv.FormatInt(c.Limit(b), 10)
@@ -166,11 +169,11 @@ func (s *server) run(wait *deadline, c *limiter.Charge, r request) (*answer, *fa
 
 	// The server read its clock after sent, and rounded it down.
 	earliest := func(ms int64) time.Time { return sent.Add(time.Duration(ms-1) * time.Millisecond) }
-	a := &answer{asked: sent, holds: earliest(reply[1]), localEnd: reply[9]}
+	a := &answer{asked: sent, repeatUntil: earliest(reply[1]), localEnd: reply[9]}
 	a.Spent, a.RetryAfter = limiter.Budget(reply[0]), time.Duration(reply[1])*time.Millisecond
-	a.resets = time.Now().Add(a.RetryAfter)
+	a.resetBy = time.Now().Add(a.RetryAfter)
 	if a.Spent == limiter.Lifetime {
-		a.holds = sent.Add(recheck(c))
+		a.repeatUntil = sent.Add(recheck(c))
 	}
 	copy(a.Used[limiter.Local:], reply[2:6])
 	for i, left := range reply[6:9] {

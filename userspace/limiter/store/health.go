@@ -13,9 +13,9 @@ import (
 const (
 	// probeInterval is the mean time between probes, or attempts to reconnect.
 	probeInterval = time.Second
-	// maxFailures is how many charges and probes may fail, with no probe passing
-	// in between, before a shard is away. Charges that succeed do not excuse them:
-	// a server that shards behind one address may fail only a share.
+	// maxFailures is how many charges and probes may fail before a shard counts as away.
+	// Only a probe that passes resets the count. A charge that succeeds does not, because a
+	// server with several shards behind one address may fail only some charges.
 	maxFailures = 3
 	// firstTag is where to probe while nothing has failed.
 	firstTag = "probe"

@@ -16,7 +16,7 @@ import (
 // the whole of any other server.
 type shard struct {
 	master string
-	away   atomic.Bool // for good: a shard comes back with a new server
+	away   atomic.Bool // never cleared: when the shard is back, a new server replaces this one
 
 	// These are guarded by Store.mu.
 	failures int // since a probe last passed

@@ -28,8 +28,8 @@ type spentKey struct {
 }
 
 type spentBudget struct {
-	used          int64
-	holds, resets time.Time // as in answer
+	used                 int64
+	repeatUntil, resetBy time.Time // as in answer
 }
 
 func keyOf(c *limiter.Charge, b limiter.Budget) spentKey {
@@ -49,13 +49,13 @@ func (s *spentBudgets) lookup(c *limiter.Charge, now time.Time) (known limiter.S
 	defer s.mu.RUnlock()
 	for _, b := range budgets {
 		spent, ok := s.budgets[keyOf(c, b)]
-		if !ok || !now.Before(spent.holds) || !c.Exceeds(b, spent.used) {
+		if !ok || !now.Before(spent.repeatUntil) || !c.Exceeds(b, spent.used) {
 			continue
 		}
 		if b == limiter.Lifetime {
 			return limiter.Shared{Spent: b}
 		}
-		if wait := spent.resets.Sub(now); wait > known.RetryAfter {
+		if wait := spent.resetBy.Sub(now); wait > known.RetryAfter {
 			known.Spent, known.RetryAfter = b, min(wait, c.Counter.TTL)
 		}
 	}
@@ -80,13 +80,13 @@ func (s *spentBudgets) remember(c *limiter.Charge, a answer) {
 			break
 		}
 	}
-	s.budgets[keyOf(c, a.Spent)] = spentBudget{a.Used[a.Spent], a.holds, a.resets}
+	s.budgets[keyOf(c, a.Spent)] = spentBudget{a.Used[a.Spent], a.repeatUntil, a.resetBy}
 }
 
 func (s *spentBudgets) prune(now time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	maps.DeleteFunc(s.budgets, func(_ spentKey, spent spentBudget) bool { return !now.Before(spent.holds) })
+	maps.DeleteFunc(s.budgets, func(_ spentKey, spent spentBudget) bool { return !now.Before(spent.repeatUntil) })
 	if len(s.budgets) == 0 {
 		s.budgets = nil // a map never shrinks
 	}

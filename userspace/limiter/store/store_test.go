@@ -134,7 +134,7 @@ func TestStartsWithAServerThatNeverReplies(t *testing.T) {
 func TestSpentBudgetsAreBounded(t *testing.T) {
 	var spent spentBudgets
 	now := time.Now()
-	refusal := answer{Shared: limiter.Shared{Spent: limiter.Local}, holds: now.Add(time.Minute)}
+	refusal := answer{Shared: limiter.Shared{Spent: limiter.Local}, repeatUntil: now.Add(time.Minute)}
 	for range maxSpent + 10 {
 		c := lt.Charge(lt.NewTrace)
 		spent.remember(&c, refusal)
@@ -142,7 +142,7 @@ func TestSpentBudgetsAreBounded(t *testing.T) {
 	if spent.prune(now); len(spent.budgets) != maxSpent {
 		t.Errorf("%d are remembered", len(spent.budgets))
 	}
-	if spent.prune(refusal.holds); len(spent.budgets) != 0 {
+	if spent.prune(refusal.repeatUntil); len(spent.budgets) != 0 {
 		t.Errorf("%d outlast their windows", len(spent.budgets))
 	}
 }

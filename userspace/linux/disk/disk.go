@@ -1,7 +1,7 @@
 // Package disk keeps small files of state, on a disk that may be full or stuck.
 //
-// A change counts at once for the process that makes it, and is written behind its
-// back, again and again until that works. The price is that a crash meanwhile loses it.
+// The process that makes a change sees it at once. It is written to the disk in the
+// background, and retried until that works. The price is that a crash meanwhile loses it.
 package disk
 
 import (

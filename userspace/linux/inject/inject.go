@@ -23,8 +23,9 @@ import (
 // sendBuffer has room for the segments that wait in an interface's queue.
 const sendBuffer = 16 << 20
 
-// Priority tells a routed packet from another program's with the same mark bit. One
-// whose priority is the same under PriorityMask keeps it.
+// Priority marks a packet that the agent routes, so that the nftables rule can tell it from
+// another program's packet with the same mark bit. A packet keeps its own priority if that
+// equals Priority under PriorityMask.
 const Priority, PriorityMask = 0x65670000, 0xffff0000
 
 // Sockets send into one network namespace. They receive nothing.

@@ -9,8 +9,8 @@ import (
 
 const (
 	// Between two collections Go lets the heap grow by as much as is in use, stacks
-	// included, so a flood would cost twice what it holds. The agent allows that only
-	// up to freeSlack, and then comes down to leastPercent.
+	// included, so a flood would cost twice what it holds. The agent allows that while at
+	// most freeSlack is in use. Above that it lowers GOGC in steps, down to leastPercent.
 	freeSlack    = 16 << 20
 	leastPercent = 25
 )

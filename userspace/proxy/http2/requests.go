@@ -184,9 +184,9 @@ func (s *requestSide) streamFrame(h http2.FrameHeader, raw []byte) error {
 	return nil
 }
 
-// withheld reports whether a stream that is not open may be unknown to the
-// server, which would end the connection on a frame for it. Streams that have
-// closed are not told apart from those: nobody misses their frames.
+// withheld reports whether the server may never have seen a stream that is not open. A frame
+// for such a stream would make the server end the connection, so it is dropped. A stream
+// that has closed normally counts too, because dropping its frames does no harm.
 func (s *requestSide) withheld(id uint32) bool {
 	return s.diverged && isClients(id) && id <= s.streams.last
 }

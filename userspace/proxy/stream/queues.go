@@ -25,7 +25,7 @@ const (
 // A gauge tells the allowance of the memory that a connection takes without asking:
 // its sockets' queues, which the kernel charges to the agent, and the buffers of TLS.
 type gauge struct {
-	due atomic.Bool // a measurement
+	due atomic.Bool // a measurement is scheduled
 
 	mu       sync.Mutex
 	reported int

@@ -38,7 +38,7 @@ type socket struct {
 	peer *socket
 
 	broken   atomic.Bool // a write has failed
-	wasReset atomic.Bool // and took the error that a read would have got
+	wasReset atomic.Bool // that write got the reset, so a read would see only the end of the stream
 	closed   atomic.Bool
 
 	layers      atomic.Int32 // of TLS
@@ -145,8 +145,9 @@ func (s *socket) send(fd uintptr) (done bool) {
 	return true
 }
 
-// wrote sets maxUnsent while it is needed: short connections are spared the
-// system call, and long transfers the extra wake-ups.
+// wrote counts n bytes as written, and tunes the socket as the total grows. maxUnsent
+// applies only in between: a short connection saves the system call, and a long transfer
+// saves the extra wake-ups.
 func (s *socket) wrote(fd, n uintptr) {
 	before := s.written
 	s.written += uint64(n)

@@ -12,9 +12,9 @@ const (
 	// how long the bytes from an end that has failed wait for the other to take them.
 	StallTime = time.Second
 
-	// A long stall takes longStallCost from the allowance, or one part
-	// in kernelShare of what lies in its socket buffers if that is more. Those are
-	// the agent's memory too, and a fast transfer grows them to megabytes.
+	// A long stall takes longStallCost from the allowance, or the size of its socket buffers
+	// divided by kernelShare if that is more. Those buffers count as the agent's memory too,
+	// and a fast transfer grows them to megabytes.
 	longStallCost = 64 << 10
 	kernelShare   = 4
 )
