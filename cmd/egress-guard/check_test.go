@@ -106,3 +106,9 @@ func TestEveryCommandHasAnExample(t *testing.T) {
 	}
 	visit(newRootCommand())
 }
+
+func TestExplainTakesTheGroupThatMatched(t *testing.T) {
+	dir := policyDir(t, map[string]string{"a.yaml": `{key: a, cgroup: /a, rules: [
+  {matches: '/old/(?P<fn>\w+)|/new/(?P<fn>\w+)', per: {group: fn}, ttl: 1, budget: {local: 1, global: 1}}]}`})
+	wantCommand(t, true, "explain --function a http://a/new/cart --policy-dir "+dir, `here "cart"`)
+}
