@@ -199,6 +199,8 @@ func TestRefusalNeverCutsIntoACloseDelimitedBody(t *testing.T) {
 	w := f.connect()
 	w.client.send(get("/") + get("/no"))
 	w.server.want(get("/"))
+	// Once such a body has begun, the client's further bytes are relayed unread.
+	f.until("the second request is refused", func() bool { return f.stats().Refused == 1 })
 	w.tell("HTTP/1.1 200 OK\r\n\r\none")
 	w.tell("two")
 	_ = w.server.Close()
