@@ -98,10 +98,12 @@ func Server(conn net.Conn, unread []byte, config *tls.Config) *tls.Conn {
 // copy is the point formats, which are a slice of it. That is no promise of
 // crypto/tls, so the rest of the message must be found behind them before anything
 // is written, and TestADottedNameIsServed fails under a Go that has changed this.
+// Formats that end the message have nothing behind them, so a copy would pass for them.
 func (d *dotted) unmask(formats []byte) error {
 	masked := bytes.Clone(d.message)
 	masked[d.dot] = mask
-	if d.formats == 0 || !bytes.HasPrefix(formats[:cap(formats)], masked[d.formats:]) {
+	rest := masked[d.formats:]
+	if d.formats == 0 || len(rest) <= len(formats) || !bytes.HasPrefix(formats[:cap(formats)], rest) {
 		return errCannotUnmask
 	}
 	*(*byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(formats)), d.dot-d.formats)) = '.'

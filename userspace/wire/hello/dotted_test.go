@@ -57,3 +57,13 @@ func TestOnlyTheMessageIsUnmasked(t *testing.T) {
 		t.Errorf("the dot is not back: %v", err)
 	}
 }
+
+func TestFormatsThatEndTheMessageProveNothing(t *testing.T) {
+	d := findDot(dottedFlight("api.test"))
+	d.message = d.message[:d.formats+1]
+	other := make([]byte, len(d.message))
+	other[d.formats] = d.message[d.formats]
+	if err := d.unmask(other[d.formats:]); !errors.Is(err, errCannotUnmask) || other[d.dot] != 0 {
+		t.Errorf("got %v, and %q in memory that is not the message", err, other[d.dot])
+	}
+}
