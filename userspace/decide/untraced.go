@@ -14,6 +14,8 @@ const (
 	sampleEvery = 32
 	// servingTime is how long after an arrival a call may well be made for it.
 	servingTime = time.Minute
+	// arrivalLag is how long after a call the arrival that caused it may be read.
+	arrivalLag = 2 * time.Second
 	// causeLife is how long a cause is reported after it was last seen.
 	causeLife = 10 * time.Minute
 )
@@ -52,7 +54,8 @@ func (u *untracedCalls) noteTracedCall(now time.Duration) {
 // that caused it.
 func (p *party) dropsTraces(now time.Duration) bool {
 	u := &p.untraced
-	return u.hasBare && now-u.bareAt < causeLife && p.hasReceived && u.bareAt-p.receivedAt < servingTime
+	return u.hasBare && now-u.bareAt < causeLife && p.hasReceived &&
+		u.bareAt-p.receivedAt < servingTime && p.receivedAt-u.bareAt < arrivalLag
 }
 
 // explainUntraced looks for the reason why a call has no trace.

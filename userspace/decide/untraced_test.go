@@ -17,6 +17,7 @@ func TestWhyCallsCountAsUntraced(t *testing.T) {
 	call := func(a *Caller) { a.DecideRequest(anyURL, trace.ID{}, plain) }
 	callWithSentry := func(a *Caller) { a.DecideRequest(anyURL, a.TraceOf(trace.ID{}, sentry), sentry) }
 	connect := func(a *Caller) { a.Decide(anyURL, trace.ID{}) }
+	pause := func(*Caller) { time.Sleep(arrivalLag) }
 	wait := func(*Caller) { time.Sleep(causeLife) }
 
 	type steps = []func(*Caller)
@@ -27,6 +28,7 @@ func TestWhyCallsCountAsUntraced(t *testing.T) {
 	}{
 		"it drops traces":            {"", steps{receive, call}, UntracedStats{DropsTraces: true}},
 		"the call is read first":     {"", steps{call, receive}, UntracedStats{DropsTraces: true}},
+		"the call was well before":   {"", steps{call, pause, receive}, UntracedStats{}},
 		"it receives none":           {"", steps{call}, UntracedStats{}},
 		"it received one long ago":   {"", steps{receive, wait, call}, UntracedStats{}},
 		"it has other work too":      {"", steps{receive, passOn, call}, UntracedStats{}},
