@@ -3,13 +3,13 @@ package arrivals
 import (
 	"net"
 	"strconv"
-	"strings"
 
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/wire/header"
+	"egress-guard/userspace/wire/hello"
 	"egress-guard/userspace/wire/packet"
 	"egress-guard/userspace/wire/trace"
 )
@@ -69,7 +69,7 @@ func (o *Observer) onSend(function uint32, s loader.Send) {
 	if id.Caller == nil || toSidecar || !id.Policy.Guards(server) {
 		return
 	}
-	name, port := strings.TrimSuffix(strings.ToLower(string(s.ServerName)), "."), int(server.Port())
+	name, port := hello.HostName(string(s.ServerName)), int(server.Port())
 	if name == "" {
 		name = server.Addr().String()
 	} else if s.Tunnelled {

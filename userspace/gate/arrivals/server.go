@@ -3,7 +3,8 @@ package arrivals
 import (
 	"cmp"
 	"net/netip"
-	"strings"
+
+	"egress-guard/userspace/wire/hello"
 )
 
 // TLSServer returns whom the socket with this descriptor talks HTTPS to, or "" if it
@@ -14,9 +15,9 @@ func (o *Observer) TLSServer(fd int, peer netip.AddrPort) (name string, port uin
 	if err != nil || !dialogue.TLS && !presumed {
 		return "", 0, err
 	}
-	port = peer.Port()
-	if dialogue.Tunnelled && dialogue.ServerName != "" {
+	name, port = hello.HostName(dialogue.ServerName), peer.Port()
+	if dialogue.Tunnelled && name != "" {
 		port = httpsPort
 	}
-	return cmp.Or(strings.TrimSuffix(dialogue.ServerName, "."), peer.Addr().String()), port, nil
+	return cmp.Or(name, peer.Addr().String()), port, nil
 }

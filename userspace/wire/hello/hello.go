@@ -99,7 +99,7 @@ func read(r io.Reader, masked bool) (Hello, error) {
 		if masked {
 			name = strings.TrimSuffix(name, string(mask))
 		}
-		hello = Hello{ServerName: hostName(name), Protocols: info.SupportedProtos}
+		hello = Hello{ServerName: HostName(name), Protocols: info.SupportedProtos}
 		return nil, errSeen
 	}}).Handshake()
 	switch {
@@ -113,13 +113,14 @@ func read(r io.Reader, masked bool) (Hello, error) {
 	return Hello{}, ErrIncomplete
 }
 
-// hostName keeps a server name that is none from posing as a path or a port.
-func hostName(name string) string {
+// HostName returns a server name in lower case and without a final dot. It returns "" for
+// one that is no host name, so that it cannot pose as a path or a port.
+func HostName(name string) string {
 	const maxLen, letters = 253, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 	if len(name) > maxLen || strings.Trim(name, letters) != "" {
 		return ""
 	}
-	return strings.ToLower(name)
+	return strings.ToLower(strings.TrimSuffix(name, "."))
 }
 
 // source is a connection that swallows what is written to it.

@@ -123,3 +123,14 @@ func TestMayBeHTTP(t *testing.T) {
 		}
 	}
 }
+
+func TestHostName(t *testing.T) {
+	for name, want := range map[string]string{
+		"API.test": "api.test", "api.test.": "api.test", "": "",
+		"other.test/api.test": "", "api.test@other.test": "", "api.test:8443": "",
+	} {
+		if got := HostName(name); got != want {
+			t.Errorf("%q gives %q, want %q", name, got, want)
+		}
+	}
+}
