@@ -40,8 +40,12 @@ TOOLS := scripts/install-tools.sh
 
 UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
 OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
-RACE_E2E_FILES := $(addprefix tests/e2e/,upgrade_test.go reload_test.go exit_test.go survival_test.go takeover_test.go)
-RACE_E2E_TESTS = $(shell grep -hoP '^func \KTest\w+' $(RACE_E2E_FILES) | paste -sd '|')
+# The names of the tests in some files of tests/e2e, as a pattern.
+e2e_tests = $(shell grep -hoP '^func \KTest\w+' $(1:%=tests/e2e/%_test.go) | paste -sd '|')
+RACE_E2E_TESTS = $(call e2e_tests,upgrade reload exit survival takeover)
+# These are about hooks, helpers and socket state, in which kernels differ.
+KERNEL_E2E_TESTS = $(call e2e_tests,adoption arrivals attachment balancer crash destinations held interfaces \
+	long_segments neighbours netfilter released slots stall takeover transparency wakeup)
 BUILD_TAGS := outside,platform,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 
@@ -70,7 +74,7 @@ demo: build ## Watch a real call loop being stopped
 test: test-unit test-e2e ## Run the unit and real-kernel tests
 
 .PHONY: test-all
-test-all: test test-outside test-platform test-race test-vm test-systemd ## Also run test-outside, -platform, -race, -vm and -systemd
+test-all: test test-outside test-platform test-race test-kernels test-systemd ## Also run test-outside, -platform, -race, -kernels and -systemd
 
 .PHONY: test-unit
 test-unit: ## Run the tests that need no root
@@ -102,6 +106,10 @@ test-vm: ## Run test-e2e on Linux 6.1 and 6.12, under QEMU; ARCH=arm64 chooses t
 	GOARCH=$(ARCH) $(MAKE) build $(VM_BIN)/egress-guard-$(RELEASED) BINARY=$(VM_BIN)/egress-guard RELEASED_BINARY=$(VM_BIN)/egress-guard-$(RELEASED)
 	GOARCH=$(ARCH) go test -c -ldflags '-s -w' -o $(VM_BIN)/e2e.test ./tests/e2e
 	ARCH=$(ARCH) tests/vm/suite.sh $(VMFLAGS)
+
+.PHONY: test-kernels
+test-kernels: ## Run the part of test-vm in which kernels differ
+	$(MAKE) test-vm VMFLAGS="-test.run '^($(KERNEL_E2E_TESTS))\$$\$$' $(VMFLAGS)"
 
 .PHONY: test-systemd
 test-systemd: build ## Start, upgrade and crash the systemd unit, under QEMU

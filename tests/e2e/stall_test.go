@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"io"
 	"net/http"
 	"syscall"
@@ -26,7 +27,8 @@ func TestAStalledAgentCountsAsDownUntilItGoesOn(t *testing.T) {
 	download, downloadServer := w.connect()
 	relayed, _ := w.connectRelayed()
 	idle, idleServer := w.connectRelayed()
-	rig.Check(t, idle.SetKeepAlive(false)) // a probe would end it, as any packet does
+	// A probe would end them, as any packet does.
+	rig.Check(t, errors.Join(relayed.SetKeepAlive(false), idle.SetKeepAlive(false)))
 	request, response := framing(chunked).request(decoys(3000), decoys(3000)), framing(chunked).response(decoys(3000), decoys(3000))
 	upload.say(uploadServer, request[:1000])
 	download.say(downloadServer, tracedGet(rig.NewTrace()))

@@ -18,7 +18,10 @@ const (
 
 // await returns the context for a wait, which is logged if it takes long.
 func (a *agent) await(ctx context.Context, stalls int, what string) (context.Context, context.CancelFunc) {
-	limit := time.Duration(stalls) * a.StallTimeout
+	return a.awaitAtMost(ctx, time.Duration(stalls)*a.StallTimeout, what)
+}
+
+func (a *agent) awaitAtMost(ctx context.Context, limit time.Duration, what string) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	notice := time.AfterFunc(quietWait, func() { a.Logger.Warn("waiting", "for", what, "atMost", limit.String()) })
 	return ctx, func() {

@@ -2,10 +2,15 @@ package agent
 
 import (
 	"context"
+	"time"
 
 	"egress-guard/policy"
 	"egress-guard/userspace/functions/kube"
 )
+
+// listWait is how long a start waits for the node's pods. It does not follow
+// --stall-timeout, because it is the API server that is slow.
+const listWait = 10 * time.Second
 
 // watchPods starts a.pods if there is a node to watch.
 func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
@@ -26,7 +31,7 @@ func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
 	}
 
 	// After this wait, it goes on with the pods that the last agent knew.
-	ctx, cancel := a.await(ctx, stepStalls, "the API server to list the node's pods")
+	ctx, cancel := a.awaitAtMost(ctx, listWait, "the API server to list the node's pods")
 	defer cancel()
 	for set.HasPods() && !a.pods.Synced() && ctx.Err() == nil {
 		select {
