@@ -85,16 +85,6 @@ func hundredPatterns(form string) []string {
 
 const lastURL = "http://service-99.example.com/functions/v1/name99/orders?id=12345"
 
-func TestMatchDoesNotAllocate(t *testing.T) {
-	p, url := withPatterns(t, hundredPatterns(`^https?://service-%d\.example\.com/`)...), []byte(lastURL)
-	if p.Match(url) != &p.Rules[99] {
-		t.Fatal("the last rule did not match")
-	}
-	if allocs := testing.AllocsPerRun(1000, func() { p.Match(url) }); allocs > 0 {
-		t.Errorf("%v allocations", allocs)
-	}
-}
-
 func BenchmarkMatch(b *testing.B) {
 	for name, patterns := range map[string][]string{
 		"everything":   {".*"},

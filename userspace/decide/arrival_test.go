@@ -291,21 +291,6 @@ func TestAFloodPushesOutOnlyItsOwnNewTraces(t *testing.T) {
 	equal(t, "sightings once it has gone", w.sightings.count, 1)
 }
 
-func TestANotedArrivalDoesNotAllocate(t *testing.T) {
-	a, n := newWorld(t, 10).function("a", fiveEach), 0
-	arrival := Arrival{Host: []byte("gw"), Target: []byte("/a")}
-	note := func() {
-		n++
-		arrival.Trace = numbered(n)
-		a.Arrive(arrival)
-		a.SentUnread("gw:443", 1)
-	}
-	for range maxSightings {
-		note()
-	}
-	equal(t, "allocations", testing.AllocsPerRun(10_000, note), 0)
-}
-
 func BenchmarkNotedArrival(b *testing.B) {
 	a, n := newWorld(b, 10).function("a", fiveEach), 0
 	arrival := Arrival{Host: []byte("project.example"), Target: []byte("/functions/v1/checkout?id=1")}

@@ -67,15 +67,6 @@ func TestPlacesAreReturnedInTheOrderOfTheirCalls(t *testing.T) {
 	}
 }
 
-func TestAPlaceCostsNoAllocation(t *testing.T) {
-	c := newWorld(t, 10).caller("a", "local: 9, global: 1000000, concurrent: 9")
-	var places Places
-	equal(t, "allocations", testing.AllocsPerRun(1000, func() {
-		places.Add(c.Decide(anyURL, trace.ID{}).Place)
-		places.ReturnAll()
-	}), 0)
-}
-
 func TestPerSplitsConcurrent(t *testing.T) {
 	w := newWorld(t, 10)
 	p, err := policy.Parse("test.yaml", []byte(

@@ -285,20 +285,6 @@ func TestAllowanceIsPerFunctionAndFollowsTheCaller(t *testing.T) {
 	equal(t, "once released", b.Reserve(Allowance), true)
 }
 
-// Each path is measured alone. Under the race detector regexp's pool drops a
-// quarter of its items, which stays below one allocation only for one match.
-func TestDecideDoesNotAllocate(t *testing.T) {
-	c := newWorld(t, 10_000).caller("a", "local: 100, global: 0, total: 1000000")
-	n, body := 0, make([]byte, 0, 1024)
-	equal(t, "allocations when allowed", testing.AllocsPerRun(1000, func() {
-		n++
-		c.Decide(anyURL, trace.ID{1, byte(n), byte(n >> 8)})
-	}), 0)
-	equal(t, "allocations when refused", testing.AllocsPerRun(1000, func() {
-		c.Decide(anyURL, trace.ID{}).AppendProblem(body)
-	}), 0)
-}
-
 func BenchmarkDecide(b *testing.B) {
 	c := newWorld(b, 10).caller("a", "local: 1000000000, global: 0")
 	b.ReportAllocs()

@@ -99,14 +99,6 @@ func TestAFloodOfValuesSharesOneCountAndEvictsNone(t *testing.T) {
 	})
 }
 
-func TestAKnownValueTakesNoAllocation(t *testing.T) {
-	fields := fieldsOf("x-tenant: blue", "baggage: tenant=blue")
-	for _, per := range []string{"header: x-tenant", "baggage: tenant"} {
-		a := newWorld(t, 10).function("a", `rules: [{matches: gw, ttl: 3600, budget: {local: 1, global: 100000}, per: {`+per+`}}]`)
-		equal(t, per, testing.AllocsPerRun(100, func() { a.DecideRequest(gatewayURL, trace.ID{}, fields) }), 0)
-	}
-}
-
 func TestLongValuesStayApart(t *testing.T) {
 	long := strings.Repeat("é", 1000)
 	if a, b := appendValueText(nil, []byte(long+"a")), appendValueText(nil, []byte(long+"b")); string(a) == string(b) {

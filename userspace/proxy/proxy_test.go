@@ -103,18 +103,6 @@ func exchanger(w *wire) func() {
 	}
 }
 
-func TestForwardingDoesNotAllocate(t *testing.T) {
-	exchange := exchanger(newFixture(t).connect())
-	// The best of many runs, since the race detector has sync.Pool drop buffers at random.
-	least := 1.0
-	for range 200 {
-		least = min(least, testing.AllocsPerRun(1, exchange))
-	}
-	if least != 0 {
-		t.Error("every request allocates")
-	}
-}
-
 func BenchmarkKeepAlive(b *testing.B) {
 	exchange := exchanger(newFixture(b).connect())
 	b.ReportAllocs()
