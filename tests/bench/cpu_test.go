@@ -67,14 +67,13 @@ func pinned(cpu int, cmd *exec.Cmd) *exec.Cmd {
 	return wrapper
 }
 
-// busy runs work, and returns for what share of that time the proxy's CPU and the
-// load's were not idle. That includes the kernel's work, which no process owns.
+// busy runs work, and returns for how many seconds the proxy's CPU and the load's were not
+// idle meanwhile.
 func (b *bench) busy(work func()) (proxy, load float64) {
 	proxyIdle, loadIdle, began := b.idle(b.cpus.proxy), b.idle(b.cpus.load), time.Now()
 	work()
 	elapsed := time.Since(began).Seconds()
-	return min(1, max(0, 1-(b.idle(b.cpus.proxy)-proxyIdle)/elapsed)),
-		min(1, max(0, 1-(b.idle(b.cpus.load)-loadIdle)/elapsed))
+	return elapsed - (b.idle(b.cpus.proxy) - proxyIdle), elapsed - (b.idle(b.cpus.load) - loadIdle)
 }
 
 // idle returns how many seconds a CPU has been idle since boot.
@@ -99,7 +98,7 @@ func (b *bench) setting() string {
 		return "unknown"
 	}
 	return fmt.Sprintf("%s\n%s, Linux %s; HAProxy %s, nginx %s.\nProxy on CPU %d, load on %d, origin on %d. "+
-		"Medians of %d rounds of %d s; ± is half the range.",
+		"Medians of %d rounds of %d s; a ratio is the median of the rounds' ratios; ± is half the range.",
 		rig.Binary(b.t), find(`model name\s*: (.*)`, "cat", "/proc/cpuinfo"), find(`([\d.]+)`, "uname", "-r"),
 		find(`version ([\d.]+)`, "haproxy", "-v"), find(`nginx/([\d.]+)`, "nginx", "-v"),
 		b.cpus.proxy, b.cpus.load, b.cpus.origin, *roundsFlag, *secondsFlag)

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -20,11 +19,13 @@ var answerNothing = http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}
 
 // An arrivalCase is one way in which the agent may treat a server's requests.
 type arrivalCase struct {
-	name    string
-	node    *guardedNode
-	visitor *rig.Function
-	url     string
-	traces  string // wrk.lua's mode
+	name     string
+	node     *guardedNode
+	function string // empty if the server is unguarded
+	visitor  *rig.Function
+	url      string
+	traces   string // wrk.lua's mode
+	held     bool
 }
 
 // TestInboundCost measures what the guard adds to an inbound request, and what a
@@ -39,63 +40,80 @@ func TestInboundCost(t *testing.T) {
 		"any":      rig.Policy("any", "/fn/any", plenty),
 		"received": rig.Policy("received", "/fn/received", plenty, "traces: received"),
 	})
-	holding := b.startGuard(rig.Binary(t), map[string]string{"a": rig.Policy("a", "/fn/a", "local: 1000000000, global: 1000")})
+	const ampleUnread = "local: 1000000000, global: 1000"
+	holding := b.startGuard(rig.Binary(t), map[string]string{
+		"held":    rig.Policy("held", "/fn/held", ampleUnread),
+		"charged": rig.Policy("charged", "/fn/charged", ampleUnread),
+	})
 	reader, holder := reading.Container("/visitor"), holding.Container("/visitor")
-	held := holding.functions["a"].Serve(8001, answerNothing).URL
 	cases := []arrivalCase{
-		{"unguarded", reading, reader, reading.Function("/unguarded").Serve(8001, answerNothing).URL, "new-traces"},
-		{"read", reading, reader, reading.functions["any"].Serve(8002, answerNothing).URL, "new-traces"},
-		{"read, traces: received", reading, reader, reading.functions["received"].Serve(8003, answerNothing).URL, "new-traces"},
-		{"held", holding, holder, held, "new-traces"},
-		{"held and charged", holding, holder, held, "same-trace"},
+		{name: "unguarded", node: reading, visitor: reader, traces: "new-traces"},
+		{name: "read", node: reading, function: "any", visitor: reader, traces: "new-traces"},
+		{name: "read, traces: received", node: reading, function: "received", visitor: reader, traces: "new-traces"},
+		{name: "held", node: holding, function: "held", visitor: holder, traces: "new-traces", held: true},
+		{name: "held and charged", node: holding, function: "charged", visitor: holder, traces: "same-trace", held: true},
+	}
+	for i, c := range cases {
+		server := c.node.functions[c.function]
+		if server == nil {
+			server = c.node.Function("/unguarded")
+		}
+		cases[i].url = server.Serve(8001+i, answerNothing).URL
 	}
 	for round := range *roundsFlag {
 		b.round = round + 1
-		for i := range cases {
-			b.measureArrivals(cases[(round+i)%len(cases)])
-		}
+		b.measureArrivals(cases)
 	}
 
 	r := b.results
 	report := table{{"an arrival that is", "requests a second", "µs on the function's CPU", "µs on the agent's CPU", "µs more than unguarded"}}
-	cost := func(name string) float64 { return r.median("load", name) + r.median("agent", name) }
 	for _, c := range cases {
 		report = append(report, []string{
 			c.name, number(r.median("inbound", c.name)), number(r.median("load", c.name)), number(r.median("agent", c.name)),
-			number(cost(c.name) - cost("unguarded")),
+			number(median(byRound(r.rounds("cost", c.name), r.rounds("cost", "unguarded"), func(a, b float64) float64 { return a - b }))),
 		})
 	}
 	report.print(os.Stdout)
 	fmt.Printf("\n1,000 guarded functions that have each had a request: %s MiB\n", number(b.memoryOfFunctions(1000)))
 }
 
-func (b *bench) measureArrivals(c arrivalCase) {
-	script, err := filepath.Abs("testdata/wrk.lua")
-	rig.Check(b.t, err)
-	id := rig.NewTrace()[:24] + "00000000" // wrk.lua counts from here
-	if a := c.node.functions["a"]; a != nil {
-		c.visitor.Get(c.url, id)
-		b.sendUnread(c.node, a)
+// measureArrivals runs one round, in which the cases take turns.
+func (b *bench) measureArrivals(cases []arrivalCase) {
+	seconds := *secondsFlag * len(cases)
+	var runners []*runner
+	readBefore, chargedBefore := make([]int, len(cases)), make([]int, len(cases))
+	for i, c := range cases {
+		id := rig.NewTrace()[:24] + "00000000" // wrk.lua counts from here
+		if c.held {
+			c.visitor.Get(c.url, id)
+			b.sendUnread(c.node, c.node.functions[c.function])
+		}
+		readBefore[i], chargedBefore[i] = c.counts()
+		runners = append(runners, &runner{client: c.visitor, command: b.wrkCommand(c.url, c.traces, id, seconds)})
 	}
-	read, charged := c.node.agent.Metric(arrivalsRead), c.node.agent.Requests("a", "allowed")
+	b.inTurns(seconds, runners...)
+	for i, c := range cases {
+		r := runners[i]
+		got := b.wrkResult(r, service{}, seconds)
+		read, charged := c.counts()
+		read, charged = read-readBefore[i], charged-chargedBefore[i]
+		if c.function != "" && read < got.requests || c.traces == "same-trace" && charged < got.requests {
+			b.t.Fatalf("%s: %d requests were answered, but the agent read %d and charged %d", c.name, got.requests, read, charged)
+		}
+		load, agent := 1e6*r.loadBusy/float64(got.requests), 1e6*r.proxyBusy/float64(got.requests)
+		b.record("inbound", c.name, got.rate)
+		b.results.add("load", c.name, load)
+		b.results.add("agent", c.name, agent)
+		b.results.add("cost", c.name, load+agent)
+	}
+}
 
-	var out string
-	agentBusy, loadBusy := b.busy(func() {
-		out = b.runLoad(c.visitor, *secondsFlag, "wrk", "-t1", fmt.Sprint("-c", inFlight), fmt.Sprint("-d", *secondsFlag),
-			"-s", script, c.url+requestPath, "--", c.traces, string(id))
-	})
-	n := b.numbers(out, `result: (\d+) (\d+) (\d+) (\d+)`)
-	if n[0] == 0 || n[2]+n[3] > 0 {
-		b.t.Fatalf("%s: wrong answers:\n%s", c.name, out)
+// counts returns how many of its function's arrivals have been read, and how many calls charged.
+func (c *arrivalCase) counts() (read, charged int) {
+	if c.function == "" {
+		return 0, 0
 	}
-	read, charged = c.node.agent.Metric(arrivalsRead)-read, c.node.agent.Requests("a", "allowed")-charged
-	if c.name != "unguarded" && read < int(n[0]) || c.traces == "same-trace" && charged < int(n[0]) {
-		b.t.Fatalf("%s: %.0f requests were answered, but the agent read %d and charged %d", c.name, n[0], read, charged)
-	}
-	rate := n[0] / n[1] * 1e6
-	b.record("inbound", c.name, rate)
-	b.results.add("load", c.name, 1e6*loadBusy/rate)
-	b.results.add("agent", c.name, 1e6*agentBusy/rate)
+	return c.node.agent.Metric(arrivalsRead, "function="+c.function), c.node.agent.Requests(c.function, "allowed")
 }
 
 // sendUnread has a function make an HTTPS request, after which arrivals are held.

@@ -9,10 +9,8 @@ import (
 
 // latency offers every contender the same load: half of what the faster peer can do.
 func (b *bench) latency() (trials []trial) {
-	var peak float64
-	for _, peer := range everyone[2:] {
-		peak = max(peak, b.wrk("same-trace")(b.unguarded, peer, plainService, *secondsFlag).rate)
-	}
+	_, peers := b.race(plainService, b.wrk("same-trace"), everyone[2:], b.client)
+	peak := max(peers[0].rate, peers[1].rate)
 	b.record("latency rate", direct, peak/2)
 
 	for _, who := range everyone {

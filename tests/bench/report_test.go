@@ -28,8 +28,20 @@ func (r results) add(work, who string, value float64) {
 func (r results) has(work, who string) bool { return len(r[[2]string{work, who}]) > 0 }
 
 // median is NaN for what was not measured.
-func (r results) median(work, who string) float64 {
-	values := slices.Sorted(slices.Values(r[[2]string{work, who}]))
+func (r results) median(work, who string) float64 { return median(r.rounds(work, who)) }
+
+func (r results) rounds(work, who string) []float64 { return r[[2]string{work, who}] }
+
+// byRound combines two series, round by round. It is empty if either is.
+func byRound(a, b []float64, combine func(a, b float64) float64) (values []float64) {
+	for i := range min(len(a), len(b)) {
+		values = append(values, combine(a[i], b[i]))
+	}
+	return values
+}
+
+func median(values []float64) float64 {
+	values = slices.Sorted(slices.Values(values))
 	if len(values) == 0 {
 		return math.NaN()
 	}
@@ -38,11 +50,14 @@ func (r results) median(work, who string) float64 {
 
 // cell is a median with its spread.
 func (r results) cell(work, who string) string {
-	values, median := r[[2]string{work, who}], r.median(work, who)
+	return number(r.median(work, who)) + spread(r.rounds(work, who))
+}
+
+func spread(values []float64) string {
 	if len(values) < 2 {
-		return number(median)
+		return ""
 	}
-	return fmt.Sprintf("%s ±%.0f%%", number(median), 50*(slices.Max(values)-slices.Min(values))/median)
+	return fmt.Sprintf(" ±%.0f%%", 50*(slices.Max(values)-slices.Min(values))/median(values))
 }
 
 // number has separators, and about three digits where the value is small.
@@ -66,16 +81,19 @@ func number(value float64) string {
 // A yardstick is what the guard's rate is divided by.
 type yardstick struct {
 	name string
-	of   func(r results, work string) float64
+	of   func(r results, work string) []float64
 }
 
 var (
-	fasterPeer = yardstick{"faster peer", func(r results, work string) float64 {
-		return max(r.median(work, haproxy), r.median(work, nginx))
+	fasterPeer = yardstick{"faster peer", func(r results, work string) []float64 {
+		if r.median(work, haproxy) > r.median(work, nginx) {
+			return r.rounds(work, haproxy)
+		}
+		return r.rounds(work, nginx)
 	}}
-	byBaseline  = yardstick{baseline, func(r results, work string) float64 { return r.median(work, baseline) }}
-	byKeepAlive = yardstick{"keepalive", func(r results, _ string) float64 { return r.median("keepalive", guard) }}
-	byDirect    = yardstick{direct, func(r results, work string) float64 { return r.median(work, direct) }}
+	byBaseline  = yardstick{baseline, func(r results, work string) []float64 { return r.rounds(work, baseline) }}
+	byKeepAlive = yardstick{"keepalive", func(r results, _ string) []float64 { return r.rounds("keepalive", guard) }}
+	byDirect    = yardstick{direct, func(r results, work string) []float64 { return r.rounds(work, direct) }}
 )
 
 // rates are the lines of the first table, each with the least ratio that the guard
@@ -116,7 +134,8 @@ func (r results) print(w io.Writer, setting string, sharedCore bool) {
 func (r results) rateTable(sharedCore bool) table {
 	t := table{{"requests a second", direct, guard, haproxy, nginx, "ratio", "target"}}
 	for _, line := range rates {
-		ratio := r.median(line.work, guard) / line.against.of(r, line.work)
+		ratios := byRound(r.rounds(line.work, guard), line.against.of(r, line.work), func(a, b float64) float64 { return a / b })
+		ratio := median(ratios)
 		if math.IsNaN(ratio) {
 			continue
 		}
@@ -132,7 +151,7 @@ func (r results) rateTable(sharedCore bool) table {
 		if line.least > 0 && (sharedCore || line.against.name == byKeepAlive.name) {
 			target = fmt.Sprintf("%.2f %s", line.least, verdict(ratio >= line.least))
 		}
-		t = append(t, append(cells, fmt.Sprintf("%.2f × %s", ratio, against), target))
+		t = append(t, append(cells, fmt.Sprintf("%.2f%s × %s", ratio, spread(ratios), against), target))
 	}
 	return t
 }

@@ -4,12 +4,10 @@ package bench
 
 import (
 	"fmt"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
 
 	"egress-guard/tests/rig"
 )
@@ -18,8 +16,11 @@ import (
 
 const inFlight = 64
 
-// A load calls a service as a client, through a contender, for some seconds.
-type load func(client *rig.Function, who string, s service, seconds int) throughput
+// A load calls a service through a contender, for some seconds.
+type load struct {
+	command func(who string, s service, seconds int) []string
+	result  func(r *runner, s service, seconds int) throughput
+}
 
 type throughput struct {
 	requests int
@@ -76,80 +77,103 @@ func (b *bench) unselected() []trial {
 	node := b.guarded()
 	node.functions[plainService.Name].Get("http://"+b.address(guard, plainService).String(), rig.NewTrace())
 	clients := map[string]*rig.Function{direct: b.unguarded, guard: node.Function("/bystander")}
-	var trials []trial
-	for _, who := range withoutPeers {
-		trials = append(trials, func() {
-			b.record("unselected", who, b.wrk("same-trace")(clients[who], who, plainService, *secondsFlag).rate)
-		})
-	}
-	return trials
+	return []trial{func() {
+		_, got := b.race(plainService, b.wrk("same-trace"), withoutPeers, func(who string, _ service) *rig.Function { return clients[who] })
+		for i, who := range withoutPeers {
+			b.record("unselected", who, got[i].rate)
+		}
+	}}
 }
 
-// contest returns a trial of the load for each contender.
-func (b *bench) contest(work string, s service, run load, contenders []string) (trials []trial) {
+// contest returns one trial, in which the contenders take turns.
+func (b *bench) contest(work string, s service, l load, contenders []string) []trial {
 	for _, who := range contenders {
-		client := b.client(who, s)
-		measure := func() int {
-			var got throughput
-			proxyBusy, loadBusy := b.busy(func() { got = run(client, who, s, *secondsFlag) })
-			b.record(work, who, got.rate)
-			b.results.add(work+proxyBusySuffix, who, proxyBusy)
-			b.results.add(work+loadBusySuffix, who, loadBusy)
-			b.results.add(work+costSuffix, who, 1e6*proxyBusy/got.rate)
-			return got.requests
-		}
-		trials = append(trials, b.trial(who, s, measure))
+		b.client(who, s) // starts its agent
 	}
-	return trials
+	return []trial{func() {
+		var audits []func(requests int)
+		for _, who := range contenders {
+			audits = append(audits, b.audit(who, s))
+		}
+		runners, got := b.race(s, l, contenders, b.client)
+		for i, who := range contenders {
+			audits[i](got[i].requests)
+			r, ran := runners[i], float64(got[i].requests)/got[i].rate
+			b.record(work, who, got[i].rate)
+			b.results.add(work+proxyBusySuffix, who, min(1, r.proxyBusy/ran))
+			b.results.add(work+loadBusySuffix, who, min(1, r.loadBusy/ran))
+			b.results.add(work+costSuffix, who, 1e6*r.proxyBusy/float64(got[i].requests))
+		}
+	}}
+}
+
+// race runs a load for each contender, in turns, until each has had the seconds of one measurement.
+func (b *bench) race(s service, l load, contenders []string, client func(string, service) *rig.Function) (runners []*runner, got []throughput) {
+	seconds := *secondsFlag * len(contenders)
+	for _, who := range contenders {
+		runners = append(runners, &runner{client: client(who, s), command: l.command(who, s, seconds)})
+	}
+	b.inTurns(seconds, runners...)
+	for _, r := range runners {
+		got = append(got, l.result(r, s, seconds))
+	}
+	return runners, got
 }
 
 // wrk returns a load in one of the modes of testdata/wrk.lua.
 func (b *bench) wrk(mode string) load {
+	return load{
+		command: func(who string, s service, seconds int) []string {
+			return b.wrkCommand(fmt.Sprint("http://", b.address(who, s)), mode, rig.NewTrace(), seconds)
+		},
+		result: b.wrkResult,
+	}
+}
+
+func (b *bench) wrkCommand(origin, mode string, trace rig.Trace, seconds int) []string {
 	script, err := filepath.Abs("testdata/wrk.lua")
 	rig.Check(b.t, err)
-	return func(client *rig.Function, who string, s service, seconds int) throughput {
-		out := b.runLoad(client, seconds, "wrk", "-t1", fmt.Sprint("-c", inFlight), fmt.Sprint("-d", seconds), "-s", script,
-			fmt.Sprint("http://", b.address(who, s), requestPath), "--", mode, string(rig.NewTrace()))
-		n := b.numbers(out, `result: (\d+) (\d+) (\d+) (\d+)`)
-		requests, microseconds, refused, failed := int(n[0]), n[1], int(n[2]), n[3]
-		counted, others := requests-refused, refused
-		allowed := 0
-		if s.Refuse {
-			// The first request of the trace passes, and nginx admits one more a minute.
-			counted, others, allowed = refused, requests-refused, 1+seconds/60
-		}
-		if counted == 0 || others > allowed || failed > 0 {
-			b.t.Fatalf("%s, %s: wrong answers:\n%s", who, s.Name, out)
-		}
-		return throughput{counted, float64(counted) / microseconds * 1e6}
+	return []string{
+		"wrk", "-t1", fmt.Sprint("-c", inFlight), fmt.Sprint("-d", seconds), "-s", script, origin + requestPath, "--", mode, string(trace),
 	}
+}
+
+func (b *bench) wrkResult(r *runner, s service, seconds int) throughput {
+	n := b.numbers(r.out.String(), `result: (\d+) (\d+) (\d+) (\d+)`)
+	requests, microseconds, refused, failed := int(n[0]), n[1], int(n[2]), n[3]
+	counted, others := requests-refused, refused
+	allowed := 0
+	if s.Refuse {
+		// The first request of the trace passes, and nginx admits one more a minute.
+		counted, others, allowed = refused, requests-refused, 1+seconds/60
+	}
+	if counted == 0 || others > allowed || failed > 0 {
+		b.t.Fatalf("%s: wrong answers:\n%s", r.command, &r.out)
+	}
+	return throughput{counted, float64(counted) / (microseconds/1e6 - r.paused.Seconds())}
 }
 
 // h2load returns a load over TLS. Its handshakes fall in the warm-up.
 func (b *bench) h2load(protocol string, connections int) load {
-	return func(client *rig.Function, who string, s service, seconds int) throughput {
-		out := b.runLoad(client, seconds, "h2load", "--npn-list", protocol, "--warm-up-time", "700ms",
-			fmt.Sprint("-D", seconds), fmt.Sprint("-c", connections), fmt.Sprint("-m", inFlight/connections),
-			"-H", "traceparent: "+rig.NewTrace().Parent(), "--connect-to", b.address(who, s).String(),
-			fmt.Sprintf("https://%s:%d%s", originName, s.Port, requestPath))
-		n := b.numbers(out, `(\d+) succeeded, (\d+) failed, (\d+) errored`)
-		if n[0] == 0 || n[1]+n[2] > 0 || !strings.Contains(out, "Application protocol: "+protocol) ||
-			!strings.Contains(out, "TLS_AES_128_GCM_SHA256") {
-			b.t.Fatalf("%s, %s: wrong answers, protocol or cipher:\n%s", who, s.Name, out)
-		}
-		return throughput{int(n[0]), n[0] / float64(seconds)}
+	return load{
+		command: func(who string, s service, seconds int) []string {
+			return []string{
+				"h2load", "--npn-list", protocol, "--warm-up-time", fmt.Sprint(500*seconds / *secondsFlag, "ms"),
+				fmt.Sprint("-D", seconds), fmt.Sprint("-c", connections), fmt.Sprint("-m", inFlight/connections),
+				"-H", "traceparent: " + rig.NewTrace().Parent(), "--connect-to", b.address(who, s).String(),
+				fmt.Sprintf("https://%s:%d%s", originName, s.Port, requestPath),
+			}
+		},
+		result: func(r *runner, _ service, seconds int) throughput {
+			out := r.out.String()
+			n := b.numbers(out, `(\d+) succeeded, (\d+) failed, (\d+) errored`)
+			if n[0] == 0 || n[1]+n[2] > 0 || !strings.Contains(out, "Application protocol: "+protocol) ||
+				!strings.Contains(out, "TLS_AES_128_GCM_SHA256") {
+				b.t.Fatalf("%s: wrong answers, protocol or cipher:\n%s", r.command, out)
+			}
+			return throughput{int(n[0]), n[0] / (float64(seconds) * r.share)}
+		},
 	}
-}
-
-func (b *bench) runLoad(client *rig.Function, seconds int, program string, args ...string) string {
-	// Kept from the rig, which would print every load's output after a failure.
-	var out strings.Builder
-	cmd := exec.Command(program, args...)
-	cmd.Stdout, cmd.Stderr = &out, &out
-	if client.Spawn(cmd).WaitFor(time.Duration(seconds)*time.Second+rig.Patience).Code != 0 {
-		b.t.Fatalf("%s failed:\n%s", program, &out)
-	}
-	return out.String()
 }
 
 // numbers returns the groups of pattern's match in a program's output.

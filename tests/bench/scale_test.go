@@ -91,7 +91,7 @@ func (b *bench) growth(work string, size int, node *guardedNode, d *driver, trac
 			var got throughput
 			proxyBusy, _ := b.busy(func() { got = d.floodFor(trace) })
 			b.record(work, who, got.rate)
-			b.results.add(work+costSuffix, who, 1e6*proxyBusy/got.rate)
+			b.results.add(work+costSuffix, who, 1e6*proxyBusy/float64(got.requests))
 			b.results.add(work+memorySuffix, who, float64(node.agent.Memory())/(1<<20))
 			return got.requests
 		})

@@ -286,35 +286,49 @@ func (b *bench) writeCertificates() {
 	rig.Check(b.t, os.WriteFile(filepath.Join(b.dir, "leaf.pem"), text, 0o600))
 }
 
-// trial returns a trial that runs measure, which returns how many requests it
-// completed. If the contender has an agent, that must have seen them.
+// trial returns a trial that runs measure, which returns how many requests it completed.
 func (b *bench) trial(who string, s service, measure func() int) trial {
+	return func() {
+		check := b.audit(who, s)
+		check(measure())
+	}
+}
+
+// audit returns a check that the contender's agent, if it has one, has seen the requests
+// that have been completed since.
+func (b *bench) audit(who string, s service) func(requests int) {
 	node := b.nodeOf(who)
 	switch {
 	case node == nil:
-		return func() { measure() }
+		return func(int) {}
 	case s.Opaque || s.Unread:
-		return func() {
-			seen := func() int { return node.agent.Metric("egress_guard_connections_total", "function="+s.Name) }
-			before := seen()
-			measure()
+		seen := func() int { return node.agent.Metric("egress_guard_connections_total", "function="+s.Name) }
+		before := seen()
+		return func(int) {
 			rig.Eventually(b.t, "the guard counts the connections of "+s.Name, func() bool { return seen() > before })
 		}
 	case s.Refuse:
-		return func() { node.charged(b.t, "refused", measure) }
+		return node.audit(b.t, "refused")
 	}
-	return func() { node.charged(b.t, "allowed", measure) }
+	return node.audit(b.t, "allowed")
 }
 
-// charged runs work, which returns how many requests it completed, and ends the
-// run unless the agent made that decision on at least as many.
-func (g *guardedNode) charged(t *testing.T, decision string, work func() int) {
+// audit returns a check that ends the run unless the agent has since made a decision on
+// at least so many requests.
+func (g *guardedNode) audit(t *testing.T, decision string) func(requests int) {
 	count := func() int { return g.agent.Metric("egress_guard_requests_total", "decision="+decision) }
 	before := count()
-	requests := work()
-	if decided := count() - before; decided < requests {
-		t.Fatalf("%d requests were answered, but the guard counted only %d as %s", requests, decided, decision)
+	return func(requests int) {
+		if decided := count() - before; decided < requests {
+			t.Fatalf("%d requests were answered, but the guard counted only %d as %s", requests, decided, decision)
+		}
 	}
+}
+
+// charged audits work, which returns how many requests it completed.
+func (g *guardedNode) charged(t *testing.T, decision string, work func() int) {
+	check := g.audit(t, decision)
+	check(work())
 }
 
 // lazy is sync.OnceValue for a function that may end the test.
