@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+
+	"egress-guard/userspace/linux/turns"
 )
 
 // A Dir is a directory of policy files. It remembers each file's last good
@@ -86,6 +88,7 @@ func (d *Dir) update(contents map[string]content, unsettled map[string]bool) *Se
 	next := map[string]version{}
 	faults := map[string]*Error{}
 	for name, c := range contents {
+		turns.Breathe()
 		if unsettled[name] {
 			continue
 		}

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"egress-guard/userspace/linux/turns"
 )
 
 // IsPolicyFile reports whether a file of this name in a policy directory is
@@ -50,6 +52,7 @@ func readContents(dir string) (map[string]content, error) {
 	}
 	contents := map[string]content{}
 	for _, entry := range entries {
+		turns.Breathe()
 		if IsPolicyFile(entry.Name()) {
 			contents[entry.Name()] = readContent(filepath.Join(dir, entry.Name()))
 		}

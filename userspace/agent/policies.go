@@ -13,6 +13,7 @@ import (
 	"egress-guard/userspace/agent/upgrade"
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/linux/disk"
+	"egress-guard/userspace/linux/turns"
 	"egress-guard/userspace/proxy/ca"
 )
 
@@ -111,6 +112,7 @@ func (a *agent) reviewUnread(before []functions.Function) {
 
 func (a *agent) logFaults(set, previous *policy.Set) {
 	for _, p := range set.Policies {
+		turns.Breathe()
 		if !slices.Contains(previous.Policies, p) {
 			for _, warning := range p.Warnings() {
 				a.Logger.Warn("a rule cannot work as written", "warning", warning)

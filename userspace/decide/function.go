@@ -10,8 +10,8 @@ import (
 
 	"egress-guard/userspace/decide/callgraph"
 	"egress-guard/userspace/limiter"
-	"egress-guard/userspace/limiter/turns"
 	"egress-guard/userspace/linux/memory"
+	"egress-guard/userspace/linux/turns"
 )
 
 // A function holds what is known of one function beside its counts.

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"egress-guard/policy"
-	"egress-guard/userspace/limiter/turns"
+	"egress-guard/userspace/linux/turns"
 )
 
 const (

@@ -5,6 +5,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"egress-guard/userspace/linux/turns"
 )
 
 func desc(name, help string, labels ...string) *prometheus.Desc {
@@ -37,6 +39,7 @@ func (g *Guard) Collect(ch chan<- prometheus.Metric) {
 	ch <- prometheus.MustNewConstMetric(entriesDesc, prometheus.GaugeValue, float64(g.options.Limiter.Len()))
 	ch <- prometheus.MustNewConstMetric(capacityDesc, prometheus.GaugeValue, float64(g.options.Limiter.Cap()))
 	for _, f := range g.list() {
+		turns.Breathe()
 		f.collect(ch)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/functions/kube"
 	"egress-guard/userspace/linux/cgroups"
+	"egress-guard/userspace/linux/turns"
 )
 
 // The reconciler makes the snapshots. It belongs to one goroutine.
@@ -121,6 +122,7 @@ func (r *reconciler) tellArrivals(diff difference) {
 		}
 	}
 	for _, u := range diff.updated {
+		turns.Breathe()
 		selection := u.after.kernel.Selection
 		switch {
 		case u.after.top && (!u.before.top || u.rebinds()):
@@ -142,6 +144,7 @@ func (r *reconciler) bindKeyed(policies *policy.Set) {
 	old := r.keyed
 	r.keyed = map[string]*decide.Caller{}
 	for _, p := range policies.Policies {
+		turns.Breathe()
 		if p.Key != "" && r.keyed[p.Key] == nil {
 			r.keyed[p.Key] = r.Guard.NewCaller("")
 			r.keyed[p.Key].Bind(policy.Selection{Policy: p, Function: p.Key})
@@ -154,6 +157,7 @@ func (r *reconciler) bindKeyed(policies *policy.Set) {
 
 func (r *reconciler) bindCallers(diff difference) {
 	for _, u := range diff.updated {
+		turns.Breathe()
 		e := u.after
 		e.caller = u.before.caller
 		if !u.rebinds() {
@@ -183,6 +187,7 @@ func (r *reconciler) tellKernel(diff difference) {
 	}
 	r.rejected = nil
 	for _, u := range diff.updated {
+		turns.Breathe()
 		e := u.after
 		e.kernelErr = r.Kernel.SetCgroup(e.ID, e.kernel)
 		if e.kernelErr == nil {

@@ -11,6 +11,7 @@ import (
 	"egress-guard/policy"
 	"egress-guard/userspace/functions/kube"
 	"egress-guard/userspace/linux/cgroups"
+	"egress-guard/userspace/linux/turns"
 )
 
 // A snapshot says whose each cgroup is at one moment. Nothing in it changes once
@@ -77,6 +78,7 @@ func (s *snapshot) next(c change) (*snapshot, difference) {
 		delete(entries, cgroup.ID)
 	}
 	for _, cgroup := range c.stale {
+		turns.Breathe()
 		var parent class
 		if cgroup.Parent != nil {
 			parent = entries[cgroup.Parent.ID].class

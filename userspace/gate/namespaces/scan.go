@@ -11,6 +11,7 @@ import (
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/linux/cgroups"
 	"egress-guard/userspace/linux/netns"
+	"egress-guard/userspace/linux/turns"
 )
 
 // orphanTimeout is how long a relayed connection that the function has closed may
@@ -60,6 +61,7 @@ func locate(all []functions.Function, agentCgroup uint64) []Function {
 		f.Function, f.processes = function, map[uint64]int{}
 		f.Problems = slices.Clone(f.Problems) // others may be reading the original
 		for _, member := range f.Members {
+			turns.Breathe()
 			pids, err := cgroups.Processes(member.Dir)
 			switch {
 			case err != nil:

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/net/http2"
 
-	"egress-guard/userspace/limiter/turns"
+	"egress-guard/userspace/linux/turns"
 )
 
 const (

@@ -18,7 +18,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"egress-guard/userspace/limiter/turns"
+	"egress-guard/userspace/linux/turns"
 )
 
 // An Allowance bounds the memory that a group of connections may hold.

@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"sync"
 
-	"egress-guard/userspace/limiter/turns"
+	"egress-guard/userspace/linux/turns"
 )
 
 const (

@@ -4,7 +4,9 @@ import (
 	"encoding/binary"
 	"os"
 	"runtime"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,4 +38,21 @@ func Pause() {
 		_, err := unix.Write(int(fd), binary.NativeEndian.AppendUint64(nil, 1))
 		return err != nil
 	})
+}
+
+// breathInterval is how long work in the background may keep the sockets waiting.
+const breathInterval = 500 * time.Microsecond
+
+var (
+	epoch      = time.Now()
+	lastBreath atomic.Int64 // since epoch
+)
+
+// Breathe is for each step of a long job, such as a reload. It pauses now and then, so that
+// requests do not wait for the job even if all CPUs are busy.
+func Breathe() {
+	if now := int64(time.Since(epoch)); now-lastBreath.Load() >= int64(breathInterval) {
+		lastBreath.Store(now)
+		Pause()
+	}
 }

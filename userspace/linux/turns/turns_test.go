@@ -1,8 +1,10 @@
 package turns
 
 import (
+	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -48,4 +50,28 @@ func TestEveryPauseEnds(t *testing.T) {
 		})
 	}
 	pausing.Wait()
+}
+
+func TestALongJobThatBreathesLetsASocketBeServed(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close()
+	var served atomic.Bool
+	go func() {
+		r.Read(make([]byte, 1))
+		served.Store(true)
+	}()
+	time.Sleep(time.Millisecond) // the reader is in the poller now
+	w.Close()
+	for range 3 {
+		for began := time.Now(); time.Since(began) < breathInterval; {
+		}
+		Breathe()
+	}
+	if !served.Load() {
+		t.Error("the reader has not run")
+	}
 }
