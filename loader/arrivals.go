@@ -177,6 +177,9 @@ func (a *Arrivals) Follow(ctx context.Context, read func() error) error {
 // only once, and epoll drops that wake-up if it finds the ring empty by then.
 func (a *Arrivals) Rouse() {
 	if atomic.LoadUint32(&a.control.Asleep) == 0 {
-		a.events.rouse()
+		a.Wake()
 	}
 }
+
+// Wake has Follow call read once more.
+func (a *Arrivals) Wake() { a.events.rouse() }

@@ -57,6 +57,11 @@ func (o *Observer) Yield() {
 	}
 	o.mu.Unlock()
 	o.errands.Wait()
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for !o.outbox.Empty() {
+		o.outbox.SendRound()
+	}
 }
 
 func (o *Observer) onSend(function uint32, s loader.Send) {
@@ -143,7 +148,8 @@ func (f *function) decideLater(cgroup uint64, a decide.Arrival, then func(decide
 		defer o.mu.Unlock()
 		o.waits--
 		then(d)
-		o.batch.Flush()
+		o.outbox.SendRound()
+		o.leaveRestToReader()
 	})
 }
 
@@ -156,13 +162,13 @@ func (f *function) order(flow loader.InboundFlow, order loader.Order) bool {
 func (f *function) toFunction(netns uint64, s packet.Segment) {
 	if sockets := f.observer.charging.Sockets(netns); sockets != nil {
 		s.Way = packet.Way{Interface: loader.LoopbackIndex, Priority: loader.ReleasedPriority, SegmentSize: loopbackSegment}
-		f.observer.batch.Transmit(sockets, &s)
+		f.observer.outbox.For(f.number).Transmit(sockets, &s)
 	}
 }
 
 // toClient implements [host].
 func (f *function) toClient(netns uint64, s packet.Segment) {
 	if sockets := f.observer.charging.Sockets(netns); sockets != nil {
-		f.observer.batch.Originate(sockets, &s)
+		f.observer.outbox.For(f.number).Originate(sockets, &s)
 	}
 }

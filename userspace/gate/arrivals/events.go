@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"egress-guard/loader"
+	"egress-guard/userspace/linux/turns"
 )
 
 const (
@@ -17,9 +18,13 @@ const (
 // follow reads the ring whenever the kernel asks. If that fails, keepUp still does.
 func (o *Observer) follow(ctx context.Context) {
 	err := o.kernel.Follow(ctx, func() error {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		o.read()
+		for more := true; more && ctx.Err() == nil; {
+			o.mu.Lock()
+			o.read()
+			more = !o.outbox.Empty()
+			o.mu.Unlock()
+			turns.Breathe()
+		}
 		return nil
 	})
 	if err != nil {
@@ -56,8 +61,16 @@ func (o *Observer) drain() time.Time {
 	if !o.closed {
 		o.read()
 		o.kernel.Rouse()
+		o.leaveRestToReader()
 	}
 	return o.now
+}
+
+// leaveRestToReader has the ring's reader send what still waits in the outbox.
+func (o *Observer) leaveRestToReader() {
+	if !o.outbox.Empty() {
+		o.kernel.Wake()
+	}
 }
 
 func (o *Observer) read() {
@@ -68,7 +81,7 @@ func (o *Observer) read() {
 			f.raise(doubt{reasonLost, wholeFunction})
 		}
 	}
-	o.batch.Flush()
+	o.outbox.SendRound()
 	// While a decision is open, a retransmission must not get past it.
 	o.kernel.Settle(sends, o.charges && (o.waits > 0 || o.charging.Guard.ExpectsUnreadCalls()))
 }
@@ -78,9 +91,6 @@ func (o *Observer) onRequest(function uint32, s *loader.InboundSegment) {
 		before := f.ledger.weight
 		f.ledger.observe(s, o.now)
 		o.noteGrowth(f.ledger.weight - before)
-	}
-	if o.batch.Full() {
-		o.batch.Flush()
 	}
 }
 

@@ -60,9 +60,9 @@ type Observer struct {
 	now      time.Time // when the ring was last read
 	visitor  loader.ArrivalsVisitor
 	charging Charging
-	charges  bool // this agent is the one that charges
-	waits    int  // decisions that the store has yet to give
-	batch    inject.Batch
+	charges  bool          // this agent is the one that charges
+	waits    int           // decisions that the store has yet to give
+	outbox   inject.Outbox // by function number
 	links    links
 	pool     *memory.Pool // see KeepBeside
 	headroom int          // how much the ledgers may grow before they are weighed again
