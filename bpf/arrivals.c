@@ -24,7 +24,7 @@
 #define SECOND 1000000000ULL
 
 // Events that are in no hurry wake the agent once there are this many bytes.
-#define EVENTS_WAKE (64 << 10)
+#define EVENTS_WAKE (256 << 10)
 // Past this, responses are left out, so that they take no room from requests.
 #define EVENTS_BUSY (EVENTS_SIZE / 4)
 // Past this, each function has only its share of the rest.
@@ -98,15 +98,22 @@ static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
 // Tells whether a socket was accepted or has connected. `own` and `port` are its local end.
 static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct address *own, __u16 port)
 {
-	enum role *role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	enum role *role = bpf_sk_storage_get(&roles, sk, NULL, 0);
+	bool listens = sk->state == BPF_TCP_LISTEN;
 	struct bpf_sock *listener;
+	const struct flow *flow;
 
-	if (!role)
+	if (sk->state == BPF_TCP_SYN_SENT) {
+		if (role)
+			*role = ROLE_CLIENT;
+		return ROLE_CLIENT;
+	}
+	if (!role && !listens && (flow = bpf_sk_storage_get(&sockets, sk, NULL, 0)) && flow->speech != SPEECH_UNKNOWN)
+		return ROLE_CLIENT;
+	if (!role && !(role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)))
 		return ROLE_UNKNOWN;
-	if (sk->state == BPF_TCP_LISTEN) {
+	if (listens) {
 		*role = ROLE_SERVER;
-	} else if (sk->state == BPF_TCP_SYN_SENT) {
-		*role = ROLE_CLIENT;
 	} else if (*role == ROLE_UNKNOWN) { // the connection is older than this program
 		*role = ROLE_CLIENT;
 		if ((listener = listener_at(skb, own, port))) {
@@ -247,15 +254,15 @@ static __always_inline bool can_send_on(struct __sk_buff *skb, const struct sigh
 static __always_inline int on_request(struct __sk_buff *skb, struct sighting *s)
 {
 	const struct packet *p = &s->p;
-	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = p->tuple};
+	struct inbound inbound = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = p->tuple};
 	const struct order *found;
 	struct order order = {};
 	__u32 bytes = p->end - p->seq, copied = skb->len;
 	bool hold;
 
 	if (p->flags & TCP_SYN) // the ports may have served an earlier connection
-		bpf_map_delete_elem(&orders, &flow);
-	else if ((found = bpf_map_lookup_elem(&orders, &flow)))
+		bpf_map_delete_elem(&orders, &inbound);
+	else if ((found = bpf_map_lookup_elem(&orders, &inbound)))
 		order = *found;
 
 	if (p->flags & (TCP_SYN | TCP_RST)) {
@@ -349,21 +356,24 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 
 static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 {
-	struct dialogue *d = bpf_sk_storage_get(&dialogues, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	struct flow *flow = bpf_sk_storage_get(&sockets, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	const struct packet *p = &s->p;
+	struct dialogue *d;
+	enum speech before;
 
-	if (!d)
+	if (!flow)
 		return;
 	if (p->flags & TCP_SYN) {
-		d->speech = SPEECH_NONE;
-		d->sent = p->seq + 1;
-		d->name_length = 0;
+		flow->speech = SPEECH_NONE;
 		return;
 	}
-	if (d->speech != SPEECH_TLS && d->speech != SPEECH_OTHER)
-		learn_speech(skb, p, d);
-	if (d->speech != SPEECH_TLS)
+	before = flow->speech;
+	if (before != SPEECH_TLS && before != SPEECH_OTHER)
+		flow->speech = learn_speech(skb, p, before);
+	if (flow->speech != SPEECH_TLS || !(d = bpf_sk_storage_get(&dialogues, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)))
 		return;
+	if (before != SPEECH_TLS)
+		begin_dialogue(skb, p, d, before == SPEECH_CONNECT);
 	if (!d->reported_at || after(p->end, d->sent)) { // not a retransmission
 		d->bytes += p->end - p->seq;
 		d->sent = p->end;
@@ -377,13 +387,13 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 // Under `traces: inherited` they also show which requests are still being served.
 static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
 {
-	struct flow flow = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
+	struct inbound inbound = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
 	const struct order *order;
 	__u32 copied = skb->len;
 
 	if (s->p.end == s->p.seq || !identify(skb, s) || (s->owner.ignores && !s->owner.inherits))
 		return;
-	order = bpf_map_lookup_elem(&orders, &flow);
+	order = bpf_map_lookup_elem(&orders, &inbound);
 	if (order && order->treatment == TREAT_UNHELD && !s->owner.inherits)
 		return;
 	if (order && order->treatment == TREAT_REFUSING) {

@@ -14,7 +14,7 @@
 // The inbound direction of an accepted connection. The addresses alone do not identify it,
 // because containers reuse them. The socket does not either, because the first data can
 // arrive while there is only the listener.
-struct flow {
+struct inbound {
 	__u64 cgroup;
 	struct tuple tuple;
 	__u32 unused;
@@ -86,26 +86,18 @@ struct send {
 
 enum role { ROLE_UNKNOWN, ROLE_SERVER, ROLE_CLIENT };
 
-enum speech {
-	SPEECH_UNKNOWN, // the connection is older than the programs
-	SPEECH_NONE,    // nothing has been sent yet
-	SPEECH_CONNECT, // it has asked a proxy for a tunnel
-	SPEECH_TLS,
-	SPEECH_OTHER,
-};
-
-// Kept with each socket that a function has connected.
+// Kept with each socket on which a function speaks TLS.
 struct dialogue {
 	__u64 arrivals, reported_at; // as of the last report
 	__u64 bytes;                 // since then
-	enum speech speech;
-	__u32 sent; // the end of the bytes that are counted
+	__u32 sent;                  // the end of the bytes that are counted
 	bool tunnelled;
 	__u8 name_length;
 	__u8 name[MAX_NAME];
 };
 
-// Only this map is pinned: a server's name is said once, and must outlive the agent.
+// Of the maps in this file, only this one is pinned: a server's name is said once, and
+// must outlive the agent.
 struct {
 	__uint(type, BPF_MAP_TYPE_SK_STORAGE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
@@ -114,7 +106,7 @@ struct {
 	__type(value, struct dialogue);
 } dialogues SEC(".maps");
 
-// Accepted sockets inherit their listener's role.
+// Accepted sockets inherit their listener's role. One that was seen to connect needs none.
 struct {
 	__uint(type, BPF_MAP_TYPE_SK_STORAGE);
 	__uint(map_flags, BPF_F_NO_PREALLOC | BPF_F_CLONE);
@@ -140,7 +132,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__uint(max_entries, 1 << 16);
-	__type(key, struct flow);
+	__type(key, struct inbound);
 	__type(value, struct order);
 } orders SEC(".maps");
 

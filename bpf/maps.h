@@ -70,26 +70,6 @@ enum outage {
 	OUTAGE_IPV6,
 };
 
-enum flow_state {
-	FLOW_UNGUARDED, // it may be adopted
-	FLOW_NEW,       // its SYN is a function's, and its next packet gets a slot
-	FLOW_SLOTTED,   // its slot says what happens
-	// The rest are final, and have no slot.
-	FLOW_CLOSED,  // all that it has left to send is allowed
-	FLOW_RELAYED, // as MODE_RELAYED
-	FLOW_DOOMED,  // as MODE_DOOMED
-};
-
-// Kept with each socket that is, or may be, a function's connection.
-struct flow {
-	__u64 socket, netns;
-	__u32 slot;
-	enum flow_state state;
-	struct endpoint asked; // what connect() was given
-	__u16 asked_early;     // on_dial has noted that, and on_connect has yet to run
-	__u16 published;       // it is in `balanced`
-};
-
 enum mode {
 	MODE_HOLD,    // bytes from `next` on go to the agent
 	MODE_FREE,    // all passes, for good
@@ -215,14 +195,6 @@ struct end {
 // These maps are pinned, and pass from one agent to the next. A map whose layout
 // or meaning changes needs a new name. The TC programs use no others, so that
 // any agent's serve them all.
-
-struct {
-	__uint(type, BPF_MAP_TYPE_SK_STORAGE);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(pinning, LIBBPF_PIN_BY_NAME);
-	__type(key, int);
-	__type(value, struct flow);
-} sockets SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);

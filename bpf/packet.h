@@ -16,6 +16,8 @@
 #include <bpf/bpf_endian.h>
 
 #define LOOPBACK_IFINDEX 1
+// The link and IP headers end before this. As a mask, it bounds an offset for the verifier.
+#define MAX_HEADERS 0x7f
 
 #define TCP_FIN 0x01
 #define TCP_SYN 0x02
@@ -73,13 +75,27 @@ static __always_inline bool is_ipv4(const struct __sk_buff *skb)
 	return skb->protocol == bpf_htons(ETH_P_IP);
 }
 
+// Copies a header of whole words. It is nearly always in the packet's linear part, where
+// that needs no call.
+static __always_inline bool load_header(struct __sk_buff *skb, __u64 offset, void *to, const __u32 size)
+{
+	const __u32 *from = (void *)(long)skb->data + (offset & MAX_HEADERS);
+
+	if (offset > MAX_HEADERS || (void *)from + size > (void *)(long)skb->data_end)
+		return !bpf_skb_load_bytes(skb, offset, to, size);
+#pragma unroll
+	for (__u32 i = 0; i < size / 4; i++)
+		((__u32 *)to)[i] = from[i];
+	return true;
+}
+
 // Reads the IP header, which begins at offset.
 static __always_inline bool parse_ip(struct __sk_buff *skb, __u32 offset, struct packet *p)
 {
 	p->network = offset;
 	if (is_ipv4(skb)) {
 		struct iphdr ip;
-		if (bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)) || ip.frag_off & bpf_htons(0x1fff))
+		if (!load_header(skb, offset, &ip, sizeof(ip)) || ip.frag_off & bpf_htons(0x1fff))
 			return false;
 		p->tuple.src = mapped(ip.saddr);
 		p->tuple.dst = mapped(ip.daddr);
@@ -89,7 +105,7 @@ static __always_inline bool parse_ip(struct __sk_buff *skb, __u32 offset, struct
 	}
 
 	struct ipv6hdr ip;
-	if (skb->protocol != bpf_htons(ETH_P_IPV6) || bpf_skb_load_bytes(skb, offset, &ip, sizeof(ip)))
+	if (skb->protocol != bpf_htons(ETH_P_IPV6) || !load_header(skb, offset, &ip, sizeof(ip)))
 		return false;
 	p->tuple.src = ADDRESS(ip.saddr.s6_addr32);
 	p->tuple.dst = ADDRESS(ip.daddr.s6_addr32);
@@ -106,7 +122,7 @@ static __always_inline bool parse_tcp(struct __sk_buff *skb, __u32 offset, struc
 {
 	struct tcp_header tcp;
 
-	if (!parse_ip(skb, offset, p) || p->protocol != IPPROTO_TCP || bpf_skb_load_bytes(skb, p->transport, &tcp, sizeof(tcp)))
+	if (!parse_ip(skb, offset, p) || p->protocol != IPPROTO_TCP || !load_header(skb, p->transport, &tcp, sizeof(tcp)))
 		return false;
 	p->tuple.sport = bpf_ntohs(tcp.sport);
 	p->tuple.dport = bpf_ntohs(tcp.dport);

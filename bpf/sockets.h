@@ -305,7 +305,7 @@ int on_egress(struct __sk_buff *skb)
 
 	if (c.slot && c.slot->mode == MODE_HOLD) {
 		if (!after(c.tp->snd_una, c.slot->next)) {
-			if (!agent_alive())
+			if (after(c.tp->write_seq, c.slot->next) && !agent_alive())
 				on_unattended(skb, c.slot);
 			return ALLOW;
 		}

@@ -47,32 +47,33 @@ __noinline int find_server_name(struct __sk_buff *skb, __u32 at)
 	return 0;
 }
 
-static __always_inline void note_server_name(struct __sk_buff *skb, __u32 hello, struct dialogue *d)
+// Takes the first segment that has shown a connection to speak TLS.
+static __always_inline void begin_dialogue(struct __sk_buff *skb, const struct packet *p, struct dialogue *d, bool tunnelled)
 {
-	__u32 at = find_server_name(skb, hello);
+	__u32 at = number_at(skb, p->payload, 1) == TLS_HANDSHAKE ? find_server_name(skb, p->payload) : 0;
 	__u64 last = number_at(skb, at, 2) - 1ULL;
 
+	d->sent = p->seq;
+	d->tunnelled = tunnelled;
+	d->name_length = 0;
 	barrier_var(last); // Linux 6.1 learns only from "last + 1" that the length is not 0
 	if (at && last < MAX_NAME && !bpf_skb_load_bytes(skb, at + 2, d->name, last + 1))
 		d->name_length = last + 1;
 }
 
 // TLS that follows another protocol's greeting, as a database's does, is no HTTPS.
-static __always_inline void learn_speech(struct __sk_buff *skb, const struct packet *p, struct dialogue *d)
+static __always_inline enum speech learn_speech(struct __sk_buff *skb, const struct packet *p, enum speech known)
 {
 	__u8 b[6] = {};
 
 	bpf_skb_load_bytes(skb, p->payload, b, sizeof(b));
-	if (b[0] == TLS_HANDSHAKE && b[1] == TLS_MAJOR && b[5] == TLS_CLIENT_HELLO) {
-		note_server_name(skb, p->payload, d);
-		d->tunnelled = d->speech == SPEECH_CONNECT;
-		d->speech = SPEECH_TLS;
-	} else if (d->speech == SPEECH_UNKNOWN) {
-		if (b[0] == TLS_DATA && b[1] == TLS_MAJOR && b[2] == TLS_MAJOR)
-			d->speech = SPEECH_TLS;
-	} else if (d->speech == SPEECH_NONE) {
-		d->speech = b[0] == 'C' && b[1] == 'O' && b[2] == 'N' && b[3] == 'N' ? SPEECH_CONNECT : SPEECH_OTHER;
-	}
+	if (b[0] == TLS_HANDSHAKE && b[1] == TLS_MAJOR && b[5] == TLS_CLIENT_HELLO)
+		return SPEECH_TLS;
+	if (known == SPEECH_UNKNOWN && b[0] == TLS_DATA && b[1] == TLS_MAJOR && b[2] == TLS_MAJOR)
+		return SPEECH_TLS;
+	if (known == SPEECH_NONE)
+		return b[0] == 'C' && b[1] == 'O' && b[2] == 'N' && b[3] == 'N' ? SPEECH_CONNECT : SPEECH_OTHER;
+	return known;
 }
 
 // Reports whether a segment only keeps a connection alive, or closes it.

@@ -36,11 +36,14 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 	}
 	var options ebpf.CollectionOptions
 	if d == nil {
-		spec.Maps[arrivalsMapDialogues].Pinning = ebpf.PinNone
-		spec.Maps[arrivalsMapBalanced].Pinning = ebpf.PinNone
+		for _, m := range spec.Maps {
+			m.Pinning = ebpf.PinNone
+		}
 	} else {
 		options.Maps.PinPath = d.state.pins()
-		options.MapReplacements = map[string]*ebpf.Map{arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced}
+		options.MapReplacements = map[string]*ebpf.Map{
+			arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced, arrivalsMapSockets: d.objects.Sockets,
+		}
 	}
 	a := &Arrivals{}
 	if err := spec.LoadAndAssign(&a.objects, &options); err != nil {
@@ -131,7 +134,7 @@ type Order struct {
 
 // SetOrder replaces a flow's order, and reports false if there is no room for it.
 func (a *Arrivals) SetOrder(flow InboundFlow, order Order) bool {
-	key := arrivalsFlow{Cgroup: flow.Cgroup}
+	key := arrivalsInbound{Cgroup: flow.Cgroup}
 	*(*gateTuple)(unsafe.Pointer(&key.Tuple)) = toTuple(Tuple{flow.Source, flow.Destination})
 	if order == (Order{}) {
 		_ = a.objects.Orders.Delete(&key) // fails only if there was none

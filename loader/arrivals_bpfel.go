@@ -35,12 +35,11 @@ type arrivalsDialogue struct {
 	Arrivals   uint64
 	ReportedAt uint64
 	Bytes      uint64
-	Speech     arrivalsSpeech
 	Sent       uint32
 	Tunnelled  bool
 	NameLength uint8
 	Name       [255]uint8
-	_          [7]byte
+	_          [3]byte
 }
 
 type arrivalsEndpoint struct {
@@ -91,6 +90,26 @@ const (
 )
 
 type arrivalsFlow struct {
+	_          structs.HostLayout
+	Socket     uint64
+	Netns      uint64
+	Slot       uint32
+	State      uint32
+	Asked      arrivalsEndpoint
+	AskedEarly uint16
+	Published  uint16
+	Speech     arrivalsSpeech
+	_          [4]byte
+}
+
+type arrivalsFunction struct {
+	_           structs.HostLayout
+	Arrivals    uint64
+	Queued      uint64
+	QueuedUntil uint64
+}
+
+type arrivalsInbound struct {
 	_      structs.HostLayout
 	Cgroup uint64
 	Tuple  struct {
@@ -107,13 +126,6 @@ type arrivalsFlow struct {
 		Dport uint16
 	}
 	Unused uint32
-}
-
-type arrivalsFunction struct {
-	_           structs.HostLayout
-	Arrivals    uint64
-	Queued      uint64
-	QueuedUntil uint64
 }
 
 type arrivalsOrder struct {
@@ -180,6 +192,7 @@ const (
 	arrivalsMapOrders       = "orders"
 	arrivalsMapOwners       = "owners"
 	arrivalsMapRoles        = "roles"
+	arrivalsMapSockets      = "sockets"
 	arrivalsProgOnArrival   = "on_arrival"
 	arrivalsProgOnDeparture = "on_departure"
 )
@@ -243,6 +256,7 @@ type arrivalsMapSpecs struct {
 	Orders    *ebpf.MapSpec `ebpf:"orders"`
 	Owners    *ebpf.MapSpec `ebpf:"owners"`
 	Roles     *ebpf.MapSpec `ebpf:"roles"`
+	Sockets   *ebpf.MapSpec `ebpf:"sockets"`
 }
 
 // arrivalsVariableSpecs contains global variables before they are loaded into the kernel.
@@ -280,6 +294,7 @@ type arrivalsMaps struct {
 	Orders    *ebpf.Map `ebpf:"orders"`
 	Owners    *ebpf.Map `ebpf:"owners"`
 	Roles     *ebpf.Map `ebpf:"roles"`
+	Sockets   *ebpf.Map `ebpf:"sockets"`
 }
 
 func (m *arrivalsMaps) Close() error {
@@ -293,6 +308,7 @@ func (m *arrivalsMaps) Close() error {
 		m.Orders,
 		m.Owners,
 		m.Roles,
+		m.Sockets,
 	)
 }
 

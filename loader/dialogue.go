@@ -1,7 +1,6 @@
 package loader
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/cilium/ebpf"
@@ -21,12 +20,17 @@ type Dialogue struct {
 
 // Dialogue returns what is known of the socket with this descriptor.
 func (a *Arrivals) Dialogue(fd int) (Dialogue, error) {
+	var flow arrivalsFlow
 	var d arrivalsDialogue
-	if err := a.objects.Dialogues.Lookup(int32(fd), &d); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
+	err := a.objects.Sockets.Lookup(int32(fd), &flow)
+	if err == nil && flow.Speech == arrivalsSpeechSPEECH_TLS {
+		err = a.objects.Dialogues.Lookup(int32(fd), &d)
+	}
+	if ignore(err, ebpf.ErrKeyNotExist) != nil {
 		return Dialogue{}, fmt.Errorf("look up a connection's server name: %w", err)
 	}
 	return Dialogue{
-		Known: d.Speech != arrivalsSpeechSPEECH_UNKNOWN, TLS: d.Speech == arrivalsSpeechSPEECH_TLS,
+		Known: flow.Speech != arrivalsSpeechSPEECH_UNKNOWN, TLS: flow.Speech == arrivalsSpeechSPEECH_TLS,
 		ServerName: string(d.Name[:min(int(d.NameLength), len(d.Name))]), Tunnelled: d.Tunnelled,
 	}, nil
 }

@@ -68,6 +68,8 @@ type gateFlow struct {
 	Asked      gateEndpoint
 	AskedEarly uint16
 	Published  uint16
+	Speech     uint32
+	_          [4]byte
 }
 
 type gateGlobals struct {

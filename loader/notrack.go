@@ -27,10 +27,11 @@ const LastMadeUpPort = 16
 // connection. Those of its relaying sockets have tuples that are made up.
 //
 // Other programs use the whole mark between them, so each rule asks for a second
-// sign. A packet that is hidden as it is sent stays so on its way through lo.
+// sign. A packet that is hidden as it is sent stays so on its way through lo. Each rule
+// ends with accept, which spares the packet the rest of that chain, and of no other.
 //
-//	chain output     { meta mark & MARK == MARK  meta priority 6567:*  notrack   # sent on
-//	                   meta mark MARK  oif lo  tcp sport <= 16  notrack }        # a relay's
+//	chain output     { meta mark MARK  oif lo  tcp sport <= 16  notrack          # a relay's
+//	                   meta mark & MARK == MARK  meta priority 6567:*  notrack } # sent on
 //	chain prerouting { meta mark MARK  iif lo  tcp dport <= 16  notrack          # TC has turned these
 //	                   meta mark MARK  iif lo  tcp flags & rst == rst  notrack }
 func (d *Datapath) installNotrack(replace bool) error {
@@ -41,8 +42,8 @@ func (d *Datapath) installNotrack(replace bool) error {
 		toLo, fromLo    = metaIs(expr.MetaKeyOIF, math.MaxUint32, LoopbackIndex), metaIs(expr.MetaKeyIIF, math.MaxUint32, LoopbackIndex)
 	)
 	output := [][]expr.Any{
-		slices.Concat(hasBit, metaIs(expr.MetaKeyPRIORITY, inject.PriorityMask, inject.Priority)),
 		slices.Concat(onlyBit, toLo, isMadeUp(sourcePort)),
+		slices.Concat(hasBit, metaIs(expr.MetaKeyPRIORITY, inject.PriorityMask, inject.Priority)),
 	}
 	prerouting := [][]expr.Any{
 		slices.Concat(onlyBit, fromLo, isMadeUp(destinationPort)),
@@ -79,7 +80,7 @@ func (d *Datapath) installNotrack(replace bool) error {
 		})
 		conn.FlushChain(chain)
 		for _, match := range c.matches {
-			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: append(match, &expr.Notrack{})})
+			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: append(match, &expr.Notrack{}, &expr.Verdict{Kind: expr.VerdictAccept})})
 		}
 	}
 	if err := conn.Flush(); errors.Is(err, unix.EPERM) {

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -49,6 +50,8 @@ type socket struct {
 	polling bool // a pump has locked fd, and Read must not block
 	dry     bool // there is nothing to read until the poller says so
 	reads   int  // by the current pump
+	wanted  wanted
+	tryFunc func(uintptr) bool // s.try, bound once
 
 	watched atomic.Bool // the hangupWatcher will report an end or error
 
@@ -64,8 +67,15 @@ type socket struct {
 	sendFunc func(uintptr) bool // s.send, bound once
 }
 
+// wanted is a read that may have to wait, and its result.
+type wanted struct {
+	into []byte
+	n    int
+	err  error
+}
+
 func (s *socket) init(pair *Pair, tcp *net.TCPConn, peer *socket) {
-	s.TCPConn, s.pair, s.peer, s.sendFunc = tcp, pair, peer, s.send
+	s.TCPConn, s.pair, s.peer, s.sendFunc, s.tryFunc = tcp, pair, peer, s.send, s.try
 	s.raw, _ = tcp.SyscallConn() // fails only for a nil connection
 	s.letReceiveBufferGrow(false)
 }
@@ -73,13 +83,13 @@ func (s *socket) init(pair *Pair, tcp *net.TCPConn, peer *socket) {
 // Read blocks as usual, except under a pump, where it returns errWouldBlock.
 func (s *socket) Read(p []byte) (n int, err error) {
 	if s.polling {
-		n, err = s.recv(p)
+		n, err = s.recvPolled(p)
 	} else {
 		if s.pair.line != nil {
 			s.pair.turn.End()
 			defer s.pair.takeTurn()
 		}
-		n, err = s.TCPConn.Read(p)
+		n, err = s.awaitBytes(p)
 	}
 	if s.wasReset.Load() && errors.Is(err, io.EOF) {
 		err = unix.ECONNRESET
@@ -87,23 +97,49 @@ func (s *socket) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-func (s *socket) recv(p []byte) (int, error) {
-	if s.dry {
-		return 0, errWouldBlock
+// awaitBytes is net.TCPConn.Read without its call to the scheduler, which keeps the
+// runtime's monitor awake.
+func (s *socket) awaitBytes(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
 	}
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, s.fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	s.wanted = wanted{into: p}
+	err := s.raw.Read(s.tryFunc)
+	got := s.wanted
+	s.wanted = wanted{}
+	return got.n, cmp.Or(err, got.err)
+}
+
+func (s *socket) try(fd uintptr) (done bool) {
+	s.wanted.n, s.wanted.err = recv(fd, s.wanted.into)
+	return !errors.Is(s.wanted.err, errWouldBlock)
+}
+
+func recv(fd uintptr, p []byte) (int, error) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
 	switch {
 	case errno != 0:
 		return 0, errno
 	case n == 0:
 		return 0, io.EOF
 	}
+	return int(n), nil
+}
+
+func (s *socket) recvPolled(p []byte) (int, error) {
+	if s.dry {
+		return 0, errWouldBlock
+	}
+	n, err := recv(s.fd, p)
+	if err != nil {
+		return 0, err
+	}
 	s.reads++
 	if s.reads == readsBeforeWatching {
 		hangups().watch(s)
 	}
-	s.dry = int(n) < len(p) && s.watched.Load()
-	return int(n), nil
+	s.dry = n < len(p) && s.watched.Load()
+	return n, nil
 }
 
 // Write writes all of p. While it has to wait for the far end, the buffer
