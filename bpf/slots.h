@@ -59,7 +59,8 @@ static __always_inline void uncount(struct slot *slot)
 __noinline int claim_slot(__u64 socket, __u64 function)
 {
 	for (int i = 0; i < SLOT_TRIES; i++) {
-		__u32 index = bpf_get_prandom_u32() % SLOTS;
+		// Cookies are given out in a row, so the first try is next to a slot that is in the cache.
+		__u32 index = (i ? bpf_get_prandom_u32() : socket) % SLOTS;
 		struct slot *slot = bpf_map_lookup_elem(&slots, &index);
 
 		if (slot && !slot->socket && !__sync_val_compare_and_swap(&slot->socket, 0, socket)) {
