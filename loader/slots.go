@@ -9,6 +9,7 @@ import (
 
 	"github.com/cilium/ebpf"
 
+	"egress-guard/userspace/linux/turns"
 	"egress-guard/userspace/wire/packet"
 )
 
@@ -129,6 +130,9 @@ func (s Slot) Release() { atomic.StoreUint64(&s.raw.Socket, 0) }
 func (d *Datapath) UsedSlots() iter.Seq2[uint32, Slot] {
 	return func(yield func(uint32, Slot) bool) {
 		for index := range uint32(slotCount) {
+			if index%1024 == 0 {
+				turns.Breathe()
+			}
 			if slot := d.Slot(index); slot.Socket() != 0 && !yield(index, slot) {
 				return
 			}

@@ -53,3 +53,15 @@ func TestANotedArrivalDoesNotAllocate(t *testing.T) {
 	}
 	equal(t, "allocations", testing.AllocsPerRun(10_000, note), 0)
 }
+
+func TestAChargedArrivalDoesNotAllocate(t *testing.T) {
+	a := newWorld(t, 10).function("a", "rules: [{matches: gw, ttl: 3600, budget: {local: 100000, global: 1}}]")
+	arrival := Arrival{Trace: numbered(1), Host: []byte("gw"), Target: []byte("/a"), Held: true}
+	a.Arrive(arrival)
+	a.SentUnread("gw:443", 1)
+	equal(t, "allocations", testing.AllocsPerRun(1000, func() {
+		if d := a.Arrive(arrival); d.Outcome != Allowed {
+			t.Fatalf("the arrival is %v", d.Outcome)
+		}
+	}), 0)
+}

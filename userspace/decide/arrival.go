@@ -2,6 +2,7 @@ package decide
 
 import (
 	"slices"
+	"sync"
 	"time"
 
 	"egress-guard/policy"
@@ -71,14 +72,17 @@ func (g *Guard) ExpectsUnreadCalls() bool {
 	return g.sightings.now() < time.Duration(g.sightings.expectUntil.Load())
 }
 
+var spareURLs = sync.Pool{New: func() any { return new([]byte) }}
+
 func (g *Guard) chargeArrival(call unreadCall, callee *binding, a *Arrival) Decision {
 	charge := limiter.Charge{
 		Function: call.from.Function, Trace: a.Trace, Counter: call.from.counter(call.rule),
 		Limits: call.rule.Budget, Except: Total,
 	}
-	var buffer [256]byte
-	path := pathOf(a.Target)
-	url := append(append(buffer[:0], call.origin...), path[:min(len(path), callgraph.MaxURLLen)]...)
+	buffer, path := spareURLs.Get().(*[]byte), pathOf(a.Target)
+	defer spareURLs.Put(buffer)
+	*buffer = append(append((*buffer)[:0], call.origin...), path[:min(len(path), callgraph.MaxURLLen)]...)
+	url := *buffer
 	d := Decision{Function: call.from.Function, Trace: a.Trace}
 	value := g.valueOf(call.from, call.rule, call.rule.Group(url), a.Fields)
 	value.apply(&d, &charge)

@@ -2,6 +2,7 @@ package gate
 
 import (
 	"slices"
+	"sync"
 	"unsafe"
 
 	"egress-guard/loader"
@@ -12,10 +13,12 @@ const (
 	// any are lined up. That takes about a millisecond.
 	inOrderBytes = 128 << 10
 	// roundBytes is how many bytes of each function's line are handled in one round.
-	roundBytes = 32 << 10
+	roundBytes = 16 << 10
 	// maxLinedUp bounds all lines together. Past it the ring is left to fill, and the kernel
 	// limits each function's share of the ring.
 	maxLinedUp = 4 << 20
+	// maxSpareFrame keeps short records from being put in long frames, which maxLinedUp would not count.
+	maxSpareFrame = 2 << 10
 )
 
 // lines shares the ring's reader between functions. When the ring holds more than can be
@@ -34,8 +37,30 @@ type lines struct {
 }
 
 type line struct {
-	function string
-	records  []loader.Record
+	function    string
+	first, last *linedUp
+}
+
+// linedUp is a copy of a record that waits in a line.
+type linedUp struct {
+	loader.Record
+	frame []byte // the memory of its segment
+	next  *linedUp
+}
+
+// spareRecords keeps a flood from making garbage, whose collection would delay everyone.
+var spareRecords = sync.Pool{New: func() any { return new(linedUp) }}
+
+func (l *line) push(r *loader.Record) {
+	added := spareRecords.Get().(*linedUp)
+	added.Record, added.next = *r, nil
+	added.frame = added.Segment.MoveTo(added.frame)
+	if l.first == nil {
+		l.first = added
+	} else {
+		l.last.next = added
+	}
+	l.last = added
 }
 
 func weigh(r *loader.Record) int { return int(unsafe.Sizeof(*r)) + r.Segment.Size() }
@@ -63,8 +88,7 @@ func (ls *lines) add(r *loader.Record) {
 		l = &line{function: function}
 		ls.byName[function], ls.round = l, append(ls.round, l)
 	}
-	l.records = append(l.records, *r)
-	l.records[len(l.records)-1].Segment = r.Segment.Clone()
+	l.push(r)
 	ls.bytes += weigh(r)
 }
 
@@ -75,15 +99,17 @@ func (ls *lines) full() bool  { return ls.bytes >= maxLinedUp }
 func (ls *lines) serve() {
 	ls.inOrder = 0
 	ls.round = slices.DeleteFunc(ls.round, func(l *line) bool {
-		for served := 0; served < roundBytes && len(l.records) > 0; l.records = l.records[1:] {
-			r := &l.records[0]
-			served, ls.bytes = served+weigh(r), ls.bytes-weigh(r)
-			ls.handle(r)
-			*r = loader.Record{}
+		for served := 0; served < roundBytes && l.first != nil; {
+			r := l.first
+			l.first, served, ls.bytes = r.next, served+weigh(&r.Record), ls.bytes-weigh(&r.Record)
+			ls.handle(&r.Record)
+			if cap(r.frame) <= maxSpareFrame {
+				spareRecords.Put(r)
+			}
 		}
-		if len(l.records) == 0 {
+		if l.first == nil {
 			delete(ls.byName, l.function)
 		}
-		return len(l.records) == 0
+		return l.first == nil
 	})
 }

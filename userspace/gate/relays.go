@@ -13,6 +13,7 @@ import (
 	"egress-guard/loader"
 	"egress-guard/userspace/gate/namespaces"
 	"egress-guard/userspace/linux/sockets"
+	"egress-guard/userspace/linux/turns"
 )
 
 // blindLinger is how long a closed relay is kept if its sockets cannot be looked up.
@@ -132,6 +133,7 @@ func (rs *relays) reap() (sending bool, err error) {
 	var errs []error
 	for n, closed := range byNamespace {
 		for i, states := range socketStates(n, closed) {
+			turns.Breathe()
 			r := closed[i]
 			sending = sending || states&sockets.Sending != 0
 			finished := states&^sockets.Finished == 0 && (states != 0 || time.Since(r.closed) > blindLinger)
@@ -160,6 +162,7 @@ func socketStates(n *namespaces.Namespace, relays []*relay) []sockets.State {
 	}
 	defer finder.Close()
 	for i, r := range relays {
+		turns.Breathe()
 		client, err1 := finder.State(r.Client.Src, r.Client.Dst)
 		upstream, err2 := finder.State(r.Upstream.Src, r.Upstream.Dst)
 		if err1 == nil && err2 == nil {

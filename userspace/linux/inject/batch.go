@@ -57,7 +57,7 @@ type mmsghdr struct {
 }
 
 // Full reports whether the batch should be flushed before more is added.
-func (b *Batch) Full() bool { return len(b.messages) >= 64 || len(b.buffer) >= keptBuffer/4 }
+func (b *Batch) Full() bool { return len(b.messages) >= 32 || len(b.buffer) >= keptBuffer/4 }
 
 // Transmit adds a segment that was held at the interface of its way.
 func (b *Batch) Transmit(sockets *Sockets, s *packet.Segment) {

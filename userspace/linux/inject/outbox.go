@@ -1,28 +1,29 @@
 package inject
 
-import "slices"
-
-const (
-	// maxQueued bounds the bytes that wait in an Outbox.
-	maxQueued = 4 << 20
-	// maxSpare is how many empty batches an Outbox keeps.
-	maxSpare = 4
+import (
+	"slices"
+	"sync"
 )
+
+// maxQueued bounds the bytes that wait in an Outbox.
+const maxQueued = 4 << 20
+
+// spareBatches keeps a flood from making garbage, whose collection would delay everyone.
+var spareBatches = sync.Pool{New: func() any { return new(queuedBatch) }}
 
 // An Outbox has a line of batches for each owner, and sends them in rounds. Sending costs
 // several times as much as deciding, so this is what keeps one owner's packet from waiting
 // behind a thousand of another's. Each owner's packets stay in order. The zero value is empty.
 type Outbox struct {
-	round   []*line
-	byOwner map[uint32]*line
-	queued  int // the bytes of all batches but the last of each line
-	spare   []*line
+	round  []*queuedBatch          // the oldest of each owner
+	newest map[uint32]*queuedBatch // by owner
+	queued int                     // the bytes of all batches but the newest
 }
 
-type line struct {
+type queuedBatch struct {
+	Batch
 	owner uint32
-	full  []*Batch
-	last  *Batch
+	next  *queuedBatch
 }
 
 // For returns the batch that takes an owner's next packet.
@@ -30,27 +31,22 @@ func (o *Outbox) For(owner uint32) *Batch {
 	for o.queued > maxQueued {
 		o.SendRound()
 	}
-	l := o.byOwner[owner]
-	if l == nil {
-		l = o.open(owner)
-	} else if l.last.Full() {
-		o.queued += len(l.last.buffer)
-		l.full, l.last = append(l.full, l.last), new(Batch)
+	last := o.newest[owner]
+	if last != nil && !last.Full() {
+		return &last.Batch
 	}
-	return l.last
-}
-
-func (o *Outbox) open(owner uint32) (l *line) {
-	if n := len(o.spare) - 1; n >= 0 {
-		l, o.spare = o.spare[n], o.spare[:n]
+	added := spareBatches.Get().(*queuedBatch)
+	added.owner, added.next = owner, nil
+	if last == nil {
+		o.round = append(o.round, added)
 	} else {
-		l = &line{last: new(Batch)}
+		last.next, o.queued = added, o.queued+len(last.buffer)
 	}
-	if o.byOwner == nil {
-		o.byOwner = map[uint32]*line{}
+	if o.newest == nil {
+		o.newest = map[uint32]*queuedBatch{}
 	}
-	l.owner, o.byOwner[owner], o.round = owner, l, append(o.round, l)
-	return l
+	o.newest[owner] = added
+	return &added.Batch
 }
 
 // Empty reports whether all has been sent.
@@ -58,18 +54,14 @@ func (o *Outbox) Empty() bool { return len(o.round) == 0 }
 
 // SendRound sends the oldest batch of each owner.
 func (o *Outbox) SendRound() {
-	o.round = slices.DeleteFunc(o.round, func(l *line) (emptied bool) {
-		if len(l.full) > 0 {
-			o.queued -= len(l.full[0].buffer)
-			l.full[0].Flush()
-			l.full = slices.Delete(l.full, 0, 1)
-			return false
+	for i, oldest := range o.round {
+		if o.round[i] = oldest.next; oldest.next == nil {
+			delete(o.newest, oldest.owner)
+		} else {
+			o.queued -= len(oldest.buffer)
 		}
-		l.last.Flush()
-		delete(o.byOwner, l.owner)
-		if len(o.spare) < maxSpare {
-			o.spare = append(o.spare, l)
-		}
-		return true
-	})
+		oldest.Flush()
+		spareBatches.Put(oldest)
+	}
+	o.round = slices.DeleteFunc(o.round, func(b *queuedBatch) bool { return b == nil })
 }

@@ -185,6 +185,13 @@ func (s Segment) Clone() Segment {
 	return s
 }
 
+// MoveTo copies the frame into buffer, which it returns, grown if need be. From then on
+// the segment points there.
+func (s *Segment) MoveTo(buffer []byte) []byte {
+	s.frame = append(buffer[:0], s.frame...)
+	return s.frame
+}
+
 // Header returns a segment that has a copy of the headers, and no payload.
 func (s Segment) Header() Segment { return s.Before(s.Seq).Clone() }
 
