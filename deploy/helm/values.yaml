@@ -53,7 +53,8 @@ logFormat: json
 extraArgs: []
 
 # Without limits.memory, the limit is worked out from maxTraces. There is no CPU
-# limit, because a throttled agent delays every guarded request on its node.
+# limit, because a throttled agent delays every guarded request on its node. So does
+# one that gets too small a share of a busy node: raise requests.cpu there.
 resources:
   requests:
     cpu: 50m

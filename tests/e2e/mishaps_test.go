@@ -186,6 +186,19 @@ func TestASuccessorOutlivesAPredecessorThatDiesMeanwhile(t *testing.T) {
 	wantGuarded(t, node.Function("/fn/a"), api.URL)
 }
 
+func TestAStateFileThatNeverAnswersDoesNotKeepTheAgentFromStarting(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	rig.Check(t, os.MkdirAll(node.StateDir, 0o700))
+	rig.Check(t, syscall.Mkfifo(filepath.Join(node.StateDir, "policies.json"), 0o600))
+
+	agent := node.Start("--keep-going", rig.Scale("--stall-timeout=1s", "--stall-timeout=10s"))
+
+	agent.AwaitOutput("cannot read the last good policies")
+	rig.Equal(t, "policies", agent.Metric("egress_guard_policies"), 1)
+}
+
 func TestAHangupAndALostLogAreNoCrash(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)

@@ -20,7 +20,7 @@ func (a *agent) watchPods(ctx context.Context, set *policy.Set) error {
 	var err error
 	a.pods, err = kube.Start(a.work, kube.Options{
 		NodeName: a.NodeName, Kubeconfig: a.Kubeconfig, DaemonSet: a.DaemonSet,
-		CgroupRoot: a.CgroupRoot, StateDir: a.StateDir, Logger: a.Logger,
+		CgroupRoot: a.CgroupRoot, StateDir: a.StateDir, ReadState: a.readState, Logger: a.Logger,
 	})
 	if err != nil {
 		return err

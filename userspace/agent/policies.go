@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -132,7 +131,7 @@ func (a *agent) lastGoodPolicies(previous *upgrade.Predecessor) (files map[strin
 	if previous != nil && previous.Policies != nil {
 		return previous.Policies, nil
 	}
-	raw, err := os.ReadFile(filepath.Join(a.StateDir, policiesFile))
+	raw, err := a.readState(filepath.Join(a.StateDir, policiesFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {

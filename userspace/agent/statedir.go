@@ -25,6 +25,15 @@ const ordersFile = "orders.json"
 // TrustDir, in the state directory, has the certificates that exec's commands trust.
 const TrustDir = "trust"
 
+// readState reads a file of the state directory, and gives up if the disk is stuck.
+func (a *agent) readState(path string) ([]byte, error) {
+	var file fileRead
+	if !a.attempt(stepStalls, path, func() { file.data, file.err = os.ReadFile(path) }) {
+		return nil, fmt.Errorf("read %s: %w", path, os.ErrDeadlineExceeded)
+	}
+	return file.data, file.err
+}
+
 // listenInStateDir makes the two sockets, which announce publishes.
 func (a *agent) listenInStateDir() (err error) {
 	if a.commandSocket, err = admin.Listen(a.StateDir, admin.Socket); err != nil {

@@ -149,7 +149,7 @@ func (n *node) start() *node {
 		n.t.Fatal(err)
 	}
 	n.Pods, err = start(n.t.Context(), Options{
-		NodeName: "node-1", CgroupRoot: n.dir + "/cgroup", StateDir: n.dir, DaemonSet: "system/guard",
+		NodeName: "node-1", CgroupRoot: n.dir + "/cgroup", StateDir: n.dir, ReadState: os.ReadFile, DaemonSet: "system/guard",
 		Logger: slog.New(slog.DiscardHandler),
 	}, client, n.dir+"/proc")
 	if err != nil {

@@ -40,29 +40,13 @@ type container struct {
 func (o *podObject) DeepCopyObject() runtime.Object {
 	c := *o
 	o.DeepCopyInto(&c.ObjectMeta)
-	for _, list := range []*[]container{
+	for _, containers := range []*[]container{
 		&c.Spec.Containers, &c.Spec.InitContainers, &c.Spec.EphemeralContainers,
 		&c.Status.Containers, &c.Status.InitContainers, &c.Status.EphemeralContainers,
 	} {
-		*list = slices.Clone(*list)
+		*containers = slices.Clone(*containers)
 	}
 	return &c
-}
-
-type podList struct {
-	metav1.TypeMeta `json:",inline"`
-	metav1.ListMeta `json:"metadata"`
-
-	Items []podObject `json:"items"`
-}
-
-// DeepCopyObject implements [runtime.Object].
-func (l *podList) DeepCopyObject() runtime.Object {
-	c := &podList{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy()}
-	for i := range l.Items {
-		c.Items = append(c.Items, *l.Items[i].DeepCopyObject().(*podObject))
-	}
-	return c
 }
 
 type nodeObject struct {
@@ -84,18 +68,27 @@ func (o *nodeObject) DeepCopyObject() runtime.Object {
 	return &c
 }
 
-type nodeList struct {
+// A list is what the API returns for all objects of one kind.
+type list[T any, P interface {
+	*T
+	runtime.Object
+}] struct {
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata"`
 
-	Items []nodeObject `json:"items"`
+	Items []T `json:"items"`
 }
 
+type (
+	podList  = list[podObject, *podObject]
+	nodeList = list[nodeObject, *nodeObject]
+)
+
 // DeepCopyObject implements [runtime.Object].
-func (l *nodeList) DeepCopyObject() runtime.Object {
-	c := &nodeList{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy()}
+func (l *list[T, P]) DeepCopyObject() runtime.Object {
+	c := &list[T, P]{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy()}
 	for i := range l.Items {
-		c.Items = append(c.Items, *l.Items[i].DeepCopyObject().(*nodeObject))
+		c.Items = append(c.Items, *P(&l.Items[i]).DeepCopyObject().(P))
 	}
 	return c
 }

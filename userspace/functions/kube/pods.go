@@ -40,6 +40,8 @@ type Options struct {
 	CgroupRoot string
 	// StateDir keeps the known pods for the next agent. It may be empty.
 	StateDir string
+	// ReadState reads a file of StateDir.
+	ReadState func(path string) ([]byte, error)
 	// DaemonSet is the "namespace/name" of the DaemonSet that runs the agent,
 	// if one does. Its pods are never selected.
 	DaemonSet string

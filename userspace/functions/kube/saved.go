@@ -19,7 +19,7 @@ func (p *Pods) load() error {
 	if p.opts.StateDir == "" {
 		return nil
 	}
-	data, err := os.ReadFile(filepath.Join(p.opts.StateDir, savedFile))
+	data, err := p.opts.ReadState(filepath.Join(p.opts.StateDir, savedFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
