@@ -61,6 +61,7 @@ struct flow {
 	enum speech speech;    // only arrivals.c uses this
 };
 
+// This map is pinned: see maps.h for what that demands.
 struct {
 	__uint(type, BPF_MAP_TYPE_SK_STORAGE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);

@@ -43,8 +43,8 @@ static __always_inline bool is_balanced(const struct flow *flow, const struct tu
 	return (words[0] | words[1] | words[3]) && !same_endpoint(&flow->asked, &own->dst, own->dport);
 }
 
-// Records the address by the socket's cookie, for the agent and arrivals.c, which do not
-// read the socket's storage.
+// Records the address by the socket's cookie, because the agent can read a socket's
+// storage only through a descriptor of it.
 static __always_inline void publish_asked(struct __sk_buff *skb, struct flow *flow)
 {
 	flow->socket = bpf_get_socket_cookie(skb);

@@ -8,7 +8,7 @@
 #include "maps.h"
 #include "ring.h"
 
-// Slots are found by trying places at random, so an eighth stays empty.
+// If its first choice is taken, a connection tries slots at random, so an eighth stays empty.
 #define USABLE_SLOTS (SLOTS / 8 * 7)
 #define SLOT_TRIES 64
 
@@ -56,11 +56,10 @@ static __always_inline void uncount(struct slot *slot)
 
 // Returns the index of a slot that is now the socket's, or -1. As a global
 // function it is verified once, and not for each way that leads to it.
-__noinline int claim_slot(__u64 socket, __u64 function)
+__noinline int claim_slot(__u64 socket, __u64 function, __u32 first)
 {
 	for (int i = 0; i < SLOT_TRIES; i++) {
-		// Cookies are given out in a row, so the first try is next to a slot that is in the cache.
-		__u32 index = (i ? bpf_get_prandom_u32() : socket) % SLOTS;
+		__u32 index = (i ? bpf_get_prandom_u32() : first) % SLOTS;
 		struct slot *slot = bpf_map_lookup_elem(&slots, &index);
 
 		if (slot && !slot->socket && !__sync_val_compare_and_swap(&slot->socket, 0, socket)) {
@@ -78,7 +77,10 @@ __noinline int claim_slot(__u64 socket, __u64 function)
 static __always_inline bool begin_holding(struct __sk_buff *skb, struct connection *c, __u64 function, enum origin origin)
 {
 	if (!c->slot) {
-		int claimed = claim_slot(bpf_get_socket_cookie(skb), function);
+		// Cookies are given out in a row, so a cookie's slot is next to one that is in the cache.
+		// A socket that is used again goes elsewhere, or its old records would pass for new.
+		__u64 socket = bpf_get_socket_cookie(skb);
+		int claimed = claim_slot(socket, function, c->flow->slot ? bpf_get_prandom_u32() : socket);
 		__u32 index = claimed;
 
 		if (claimed < 0 || !(c->slot = bpf_map_lookup_elem(&slots, &index)))

@@ -73,7 +73,9 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 		return nil, err
 	}
 	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}}
-	if err := spec.LoadAndAssign(&d.objects, options); err != nil {
+	if err := spec.LoadAndAssign(&d.objects, options); errors.Is(err, ebpf.ErrMapIncompatible) {
+		return nil, fmt.Errorf("use the maps that another release has left (stop its agent, and run 'egress-guard uninstall'): %w", err)
+	} else if err != nil {
 		return nil, fmt.Errorf("load the eBPF programs (they need %s; try 'egress-guard doctor'): %w", KernelNeeded, err)
 	}
 	if err := errors.Join(d.mapMemory(), d.exemptSelf(), d.lightBeacon(), d.objects.Adopting.Set(!state.hasLegacy())); err != nil {

@@ -3,7 +3,9 @@
 package bench
 
 import (
+	"math/rand/v2"
 	"os/exec"
+	"reflect"
 	"slices"
 	"strings"
 	"syscall"
@@ -39,8 +41,9 @@ type runner struct {
 
 // inTurns runs programs that end by themselves after about the given seconds.
 func (b *bench) inTurns(seconds int, runners ...*runner) {
-	first := b.round % len(runners)
-	runners = slices.Concat(runners[first:], runners[:first])
+	// Work that an agent puts off falls into the next turn, so that must not always be the same runner's.
+	runners = slices.Clone(runners)
+	rand.Shuffle(len(runners), reflect.Swapper(runners))
 	alive := func(r *runner) bool { return r.process == nil || r.process.Running() }
 	began, ran := time.Now(), make([]time.Duration, len(runners))
 	for turn := 0; slices.ContainsFunc(runners, alive); turn++ {

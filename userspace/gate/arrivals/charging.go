@@ -59,9 +59,7 @@ func (o *Observer) Yield() {
 	o.errands.Wait()
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for !o.outbox.Empty() {
-		o.outbox.SendRound()
-	}
+	o.outbox.SendAll()
 }
 
 func (o *Observer) onSend(function uint32, s loader.Send) {

@@ -203,6 +203,7 @@ func (o *Observer) remove(cgroup string) {
 
 	o.mu.Lock()
 	o.drain() // what is held must be sent on while its function is known
+	o.outbox.SendAll()
 	delete(o.selected, cgroup)
 	delete(f.cgroups, cgroup)
 	f.setUnread(s, false)

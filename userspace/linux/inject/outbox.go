@@ -3,10 +3,15 @@ package inject
 import (
 	"slices"
 	"sync"
+	"unsafe"
 )
 
-// maxQueued bounds the bytes that wait in an Outbox.
-const maxQueued = 4 << 20
+const (
+	// maxQueued bounds the memory of the batches that wait in an Outbox.
+	maxQueued = 4 << 20
+	// maxSpare keeps a few short packets from being put in a large batch.
+	maxSpare = 64 << 10
+)
 
 // spareBatches keeps a flood from making garbage, whose collection would delay everyone.
 var spareBatches = sync.Pool{New: func() any { return new(queuedBatch) }}
@@ -17,13 +22,17 @@ var spareBatches = sync.Pool{New: func() any { return new(queuedBatch) }}
 type Outbox struct {
 	round  []*queuedBatch          // the oldest of each owner
 	newest map[uint32]*queuedBatch // by owner
-	queued int                     // the bytes of all batches but the newest
+	queued int                     // the memory of all batches but the newest
 }
 
 type queuedBatch struct {
 	Batch
 	owner uint32
 	next  *queuedBatch
+}
+
+func (b *queuedBatch) memory() int {
+	return cap(b.buffer) + cap(b.messages)*int(unsafe.Sizeof(message{})+unsafe.Sizeof(mmsghdr{}))
 }
 
 // For returns the batch that takes an owner's next packet.
@@ -40,7 +49,7 @@ func (o *Outbox) For(owner uint32) *Batch {
 	if last == nil {
 		o.round = append(o.round, added)
 	} else {
-		last.next, o.queued = added, o.queued+len(last.buffer)
+		last.next, o.queued = added, o.queued+last.memory()
 	}
 	if o.newest == nil {
 		o.newest = map[uint32]*queuedBatch{}
@@ -52,16 +61,25 @@ func (o *Outbox) For(owner uint32) *Batch {
 // Empty reports whether all has been sent.
 func (o *Outbox) Empty() bool { return len(o.round) == 0 }
 
+// SendAll empties the outbox.
+func (o *Outbox) SendAll() {
+	for !o.Empty() {
+		o.SendRound()
+	}
+}
+
 // SendRound sends the oldest batch of each owner.
 func (o *Outbox) SendRound() {
 	for i, oldest := range o.round {
 		if o.round[i] = oldest.next; oldest.next == nil {
 			delete(o.newest, oldest.owner)
 		} else {
-			o.queued -= len(oldest.buffer)
+			o.queued -= oldest.memory()
 		}
 		oldest.Flush()
-		spareBatches.Put(oldest)
+		if oldest.memory() <= maxSpare {
+			spareBatches.Put(oldest)
+		}
 	}
 	o.round = slices.DeleteFunc(o.round, func(b *queuedBatch) bool { return b == nil })
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"unsafe"
 
 	"egress-guard/userspace/wire/packet"
 )
@@ -62,27 +63,25 @@ func TestOnePacketDoesNotWaitBehindAFlood(t *testing.T) {
 	if at < 0 || at > flood/10 {
 		t.Fatalf("the first round sent %v", w.sent)
 	}
-	for !w.Empty() {
-		w.SendRound()
-	}
+	w.SendAll()
 	if got := slices.Delete(w.sent, at, at+1); !slices.Equal(got, want) {
 		t.Errorf("the flood was sent as %v", got)
 	}
 }
 
 func TestAFullOutboxSendsRatherThanGrows(t *testing.T) {
-	const size, packets = 50_000, 1000
-	w := newWire()
-	for seq := range uint32(packets) {
-		w.add(t, seq%2, seq, size)
-		if waiting := (int(seq) + 1 - len(w.sent)) * size; waiting > maxQueued+keptBuffer {
-			t.Fatalf("%d bytes wait", waiting)
+	for _, size := range []int{66, 50_000} {
+		w, each := newWire(), size+int(unsafe.Sizeof(message{}))
+		packets := 4 * maxQueued / each
+		for seq := range uint32(packets) {
+			w.add(t, seq%2, seq, size)
+			if waiting := (int(seq) + 1 - len(w.sent)) * each; waiting > maxQueued+keptBuffer {
+				t.Fatalf("%d bytes wait, in packets of %d", waiting, size)
+			}
 		}
-	}
-	for !w.Empty() {
-		w.SendRound()
-	}
-	if len(w.sent) != packets || w.queued != 0 {
-		t.Errorf("%d packets were sent, and %d bytes count as queued", len(w.sent), w.queued)
+		w.SendAll()
+		if len(w.sent) != packets || w.queued != 0 {
+			t.Errorf("%d packets of %d were sent, and %d bytes count as queued", len(w.sent), packets, w.queued)
+		}
 	}
 }
