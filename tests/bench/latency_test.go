@@ -7,26 +7,28 @@ import (
 	"time"
 )
 
-// latency offers every contender the same load: half of what the faster peer can do.
-func (b *bench) latency() (trials []trial) {
-	_, peers := b.race(plainService, b.wrk("same-trace"), everyone[2:], b.client)
-	peak := max(peers[0].rate, peers[1].rate)
-	b.record("latency rate", direct, peak/2)
-
-	for _, who := range everyone {
-		client := b.client(who, plainService)
-		measure := func() int {
-			d := newDriver(b.t, b.address(who, plainService), inFlight, client)
-			defer d.close()
-			d.floodCount(10 * inFlight) // warms up, and opens the peers' upstream connections
-			took := d.pace(peak/2, time.Duration(*secondsFlag)*time.Second)
-			b.record("p50", who, took.microseconds(0.5))
-			b.record("p99", who, took.microseconds(0.99))
-			return len(took)
+// latency offers every contender the same load: half of what the faster peer has just done.
+func (b *bench) latency() []trial {
+	b.client(guard, plainService) // starts the agent
+	return []trial{func() {
+		_, peers := b.race(plainService, b.wrk("same-trace"), everyone[2:], b.client)
+		rate := max(peers[0].rate, peers[1].rate) / 2
+		b.record("latency rate", direct, rate)
+		for i := range everyone {
+			who := everyone[(b.round+i)%len(everyone)]
+			b.trial(who, plainService, func() int { return b.timeRequests(who, rate) })()
 		}
-		trials = append(trials, b.trial(who, plainService, measure))
-	}
-	return trials
+	}}
+}
+
+func (b *bench) timeRequests(who string, rate float64) (requests int) {
+	d := newDriver(b.t, b.address(who, plainService), inFlight, b.client(who, plainService))
+	defer d.close()
+	d.floodCount(10 * inFlight) // warms up, and opens the peers' upstream connections
+	took := d.pace(rate, time.Duration(*secondsFlag)*time.Second)
+	b.record("p50", who, took.microseconds(0.5))
+	b.record("p99", who, took.microseconds(0.99))
+	return len(took)
 }
 
 // sweep lets a million traces expire between two runs of the sweeper, and sends
