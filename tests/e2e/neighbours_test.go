@@ -114,10 +114,10 @@ func jumpTheQueue(t *testing.T, host *rig.Host, attach ebpf.AttachType, parent u
 
 func firstInTCX(t *testing.T, host *rig.Host, attach ebpf.AttachType) *link.AttachedProgram {
 	t.Helper()
-	options := link.QueryOptions{Target: linkNamed(t, host, "eth0").Attrs().Index, Attach: attach}
+	eth0 := linkNamed(t, host, "eth0").Attrs().Index
 	var chain *link.QueryResult
 	rig.Check(t, host.Do(func() (err error) {
-		chain, err = link.QueryPrograms(options)
+		chain, err = rig.QueryPrograms(eth0, attach)
 		return err
 	}))
 	return &chain.Programs[0]

@@ -11,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/link"
 	"golang.org/x/sync/errgroup"
 
 	"egress-guard/tests/rig"
@@ -182,7 +181,7 @@ func ingressPrograms(t *testing.T, f *rig.Function) int {
 	dir, err := os.Open(string(f.Cgroup))
 	rig.Check(t, err)
 	defer dir.Close()
-	attached, err := link.QueryPrograms(link.QueryOptions{Target: int(dir.Fd()), Attach: ebpf.AttachCGroupInetIngress})
+	attached, err := rig.QueryPrograms(int(dir.Fd()), ebpf.AttachCGroupInetIngress)
 	rig.Check(t, err)
 	return len(attached.Programs)
 }

@@ -75,8 +75,19 @@ func (h *Host) State() State {
 	return s
 }
 
+// QueryPrograms is [link.QueryPrograms] for a hook that an agent may be changing. The
+// library counts the programs and then lists them, and fails if one has come in between.
+func QueryPrograms(target int, hook ebpf.AttachType) (*link.QueryResult, error) {
+	for {
+		result, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: hook})
+		if !errors.Is(err, unix.ENOSPC) {
+			return result, err
+		}
+	}
+}
+
 func (s *State) addPrograms(where string, target int, hook ebpf.AttachType) error {
-	result, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: hook})
+	result, err := QueryPrograms(target, hook)
 	if err != nil {
 		return fmt.Errorf("programs at %s of %s: %w", hook, where, err)
 	}
