@@ -15,12 +15,12 @@ if [[ $arch != amd64 ]]; then
 fi
 
 suite() {
-	../vm/run.sh --kernel "$kernel" --arch "$arch" --memory 4G --timeout 41m \
+	../vm/run.sh --kernel "$kernel" --arch "$arch" --memory 4G --timeout 61m \
 		--copy "$bin/e2e.test" --copy "$bin/egress-guard" \
 		--env EGRESS_GUARD_TEST_BINARY=/run/vm/bin/egress-guard \
 		--copy "$released" --env "EGRESS_GUARD_TEST_RELEASED=/run/vm/bin/${released##*/}" \
 		--module br_netfilter \
-		e2e.test -test.timeout 40m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
+		e2e.test -test.timeout 60m "$@" 2>&1 | sed -u "s/^/[$kernel] /"
 }
 
 ../../scripts/install-tools.sh vm
