@@ -126,10 +126,27 @@ func (c *conn) countOpaque() {
 // hangUp ends a connection whose client may still be sending. Closing at once
 // would answer those bytes with a reset, and the client would never read its
 // reply.
+//
+// The server's side ends first. A client that has seen the close may use its port
+// again at once, and a server that still has the old connection drops that SYN.
 func (c *conn) hangUp(client, upstream *stream.Leg) {
+	impatient := closeAfter(c.proxy.closingTime, &c.Upstream)
+	_ = upstream.CloseWrite()
+	discard(&c.Upstream)
+	impatient.Stop()
+	_ = c.Upstream.Close()
+
 	_ = client.CloseWrite()
-	_ = upstream.Close()
-	defer time.AfterFunc(lingerTime, func() { _ = c.Client.Close() }).Stop()
+	defer closeAfter(lingerTime, &c.Client).Stop()
 	client.Forget()
-	_ = c.Client.Pump(func(data []byte) (int, error) { return len(data), nil }, nil, nil)
+	discard(&c.Client)
+}
+
+func closeAfter(wait time.Duration, leg *stream.Leg) *time.Timer {
+	return time.AfterFunc(wait, func() { _ = leg.Close() })
+}
+
+// discard reads a leg until it ends or fails.
+func discard(leg *stream.Leg) {
+	_ = leg.Pump(func(data []byte) (int, error) { return len(data), nil }, nil, nil)
 }

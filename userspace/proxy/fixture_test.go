@@ -50,6 +50,7 @@ func newFixture(t testing.TB) *fixture {
 	}
 	t.Cleanup(func() { _ = listener.Close() })
 	f := &fixture{t: t, proxy: New(Options{}), listener: listener}
+	f.proxy.closingTime = time.Millisecond // most servers here never close
 	f.guard = decide.New(decide.Options{Limiter: limiter.NewTable(1000), Logger: f.proxy.log})
 	return f.function("fn")
 }

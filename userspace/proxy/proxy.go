@@ -31,6 +31,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/proxy/ca"
@@ -49,6 +50,8 @@ type Proxy struct {
 	ca    *ca.Authority
 	roots *x509.CertPool
 
+	closingTime time.Duration // the longest that a hang-up waits for the server to close
+
 	draining chan struct{} // closed when Drain is first called
 
 	mu      sync.Mutex
@@ -60,11 +63,12 @@ type Proxy struct {
 // New returns a proxy that is ready to serve.
 func New(opts Options) *Proxy {
 	p := &Proxy{
-		log:      opts.Logger,
-		ca:       opts.CA,
-		roots:    opts.UpstreamRoots,
-		draining: make(chan struct{}),
-		conns:    make(map[*conn]struct{}),
+		log:         opts.Logger,
+		ca:          opts.CA,
+		roots:       opts.UpstreamRoots,
+		closingTime: time.Second,
+		draining:    make(chan struct{}),
+		conns:       make(map[*conn]struct{}),
 	}
 	p.empty.L = &p.mu
 	if p.log == nil {

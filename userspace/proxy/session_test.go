@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -161,6 +163,25 @@ func TestLastReplies(t *testing.T) {
 			w.wantServed()
 		})
 	}
+}
+
+// Until it has seen the close, a client does not use its port again.
+func TestAHangUpReachesTheClientAfterTheServerHasClosed(t *testing.T) {
+	f := newFixture(t)
+	f.proxy.closingTime = 2 * patience
+	w := f.connect()
+	w.client.send("GET /no HTTP/1.0\r\n\r\n")
+	w.client.wantStatus(http.StatusTooManyRequests)
+	w.server.wantEOF()
+
+	if !holdsFor(w.accepted, func(fd int) bool {
+		info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
+		return err == nil && info.State == unix.BPF_TCP_ESTABLISHED
+	}) {
+		t.Error("the client's side was closed while the server still had the connection")
+	}
+	_ = w.server.Close()
+	w.client.wantEOF()
 }
 
 func TestLateHTTP2IsRejectedInTurn(t *testing.T) {
