@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -231,20 +232,25 @@ func TestWatchFollowsASecretMount(t *testing.T) {
 		}
 		a := must(Open(mount))
 		var (
-			log     bytes.Buffer
-			changes atomic.Int32
+			log      bytes.Buffer // read it once Watch has returned
+			changes  atomic.Int32
+			watching sync.WaitGroup
 		)
-		go func() {
-			check(a.Watch(t.Context(), slog.New(slog.NewTextHandler(&log, nil)), func() { changes.Add(1) }))
-		}()
+		ctx, stop := context.WithCancel(t.Context())
+		watching.Go(func() { check(a.Watch(ctx, slog.New(slog.NewTextHandler(&log, nil)), func() { changes.Add(1) })) })
 
 		swap(writeDir(t, files{"broken", "broken"}))
-		if err := trusted(first, must(a.Leaf("f", "a.test")), "a.test"); err != nil || strings.Count(log.String(), "cannot reload") != 1 {
-			t.Errorf("with broken files: %v, and the log is:\n%s", err, &log)
+		if err := trusted(first, must(a.Leaf("f", "a.test")), "a.test"); err != nil {
+			t.Errorf("with broken files: %v", err)
 		}
 		swap(second)
 		if err := trusted(second, must(a.Leaf("f", "a.test")), "a.test"); err != nil || changes.Load() != 1 {
 			t.Errorf("after rotation: %v, %d changes", err, changes.Load())
+		}
+		stop()
+		watching.Wait()
+		if strings.Count(log.String(), "cannot reload") != 1 {
+			t.Errorf("want one line about the broken files, got:\n%s", &log)
 		}
 	})
 }
