@@ -64,7 +64,14 @@ func (w *grpcWorld) run(testCase string, flags ...string) rig.Result {
 func TestGRPCInterop(t *testing.T) {
 	withEachGRPCTransport(t, `{matches: ".*", ttl: 60, budget: {`+noLimits+`}}`, func(t *testing.T, w *grpcWorld) {
 		for _, testCase := range grpcInteropCases {
-			if result := w.run(testCase); result.Code != 0 {
+			var result rig.Result
+			// cancel_after_begin cancels a call and then finishes it. If the server's answer
+			// outruns the client's own cancellation, that run has tested nothing.
+			rig.Eventually(t, "the client cancels before it is answered", func() bool {
+				result = w.run(testCase)
+				return testCase != "cancel_after_begin" || !strings.Contains(result.Stderr, "got error code 0,")
+			})
+			if result.Code != 0 {
 				t.Errorf("%s: %s", testCase, result.Stderr)
 			}
 		}
