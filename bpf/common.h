@@ -8,8 +8,10 @@
 
 #include <bpf/bpf_helpers.h>
 
-// The priority of an arrival that the agent sends on. Setting it takes CAP_NET_ADMIN.
+// The priorities of an arrival that the agent sends on, and of an answer that it gives in a
+// server's place. Setting them takes CAP_NET_ADMIN.
 #define PRIORITY_RELEASED 0x65670001
+#define PRIORITY_ANSWER 0x65670002
 
 // An IPv6 address, or an IPv4 address mapped into one.
 struct address {

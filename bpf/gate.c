@@ -15,14 +15,16 @@
 #include "responses.h"
 #include "sockets.h"
 
-static __always_inline int hold(struct __sk_buff *skb, const struct connection *c, const struct packet *p)
+static __always_inline int hold(struct __sk_buff *skb, const struct connection *c, const struct packet *p, bool answered)
 {
-	bool held = goes_past(p, c->slot->next);
+	bool held = answered || goes_past(p, c->slot->next);
 
 	if (!held && !(c->slot->wishes & WISH_ACKS))
 		return TC_ACT_UNSPEC; // an ACK, a body, or a retransmission of what was allowed
 	if (!report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, p->payload + (held ? p->end - p->seq : 0), true) && held)
 		tally(c->slot->function, TALLY_RING_FULL);
+	if (answered && p->flags & TCP_RST)
+		end_slot(c->flow, c->slot); // no later packet would
 	// A redirect to no interface frees the packet, and TCP takes it as sent. TCX has no
 	// verdict that does this.
 	return held ? bpf_redirect(0, 0) : TC_ACT_UNSPEC;
@@ -65,13 +67,15 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 		// a socket that has closed, or from the agent, which sends on what it held.
 		if (c.sk && c.sk->type == SOCK_STREAM && c.sk->state != BPF_TCP_SYN_SENT && skb->ifindex != LOOPBACK_IFINDEX)
 			return TC_ACT_UNSPEC;
+		if (c.sk && c.sk->type == SOCK_RAW && skb->priority == PRIORITY_ANSWER)
+			return send_back(skb, link_header);
 		relay = find_relay(skb, link_header, &p, &sender);
 		if (!relay)
 			return TC_ACT_UNSPEC;
 	} else if (!parse_tcp(skb, link_header, &p)) {
 		return TC_ACT_UNSPEC; // a tunnel has wrapped it, after the interface that it entered by
-	} else if (mode == MODE_HOLD) {
-		return c.slot && (c.tp = bpf_skc_to_tcp_sock(c.sk)) ? hold(skb, &c, &p) : TC_ACT_SHOT;
+	} else if (mode == MODE_HOLD || mode == MODE_ANSWERED) {
+		return c.slot && (c.tp = bpf_skc_to_tcp_sock(c.sk)) ? hold(skb, &c, &p, mode == MODE_ANSWERED) : TC_ACT_SHOT;
 	} else {
 		__u64 socket = bpf_get_socket_cookie(skb);
 

@@ -71,11 +71,12 @@ enum outage {
 };
 
 enum mode {
-	MODE_HOLD,    // bytes from `next` on go to the agent
-	MODE_FREE,    // all passes, for good
-	MODE_LOST,    // all passes, until a request lets it be adopted again
-	MODE_RELAYED, // both ends talk to the agent's sockets
-	MODE_DOOMED,  // its next packet resets it
+	MODE_HOLD,     // bytes from `next` on go to the agent
+	MODE_FREE,     // all passes, for good
+	MODE_LOST,     // all passes, until a request lets it be adopted again
+	MODE_RELAYED,  // both ends talk to the agent's sockets
+	MODE_DOOMED,   // its next packet resets it
+	MODE_ANSWERED, // the agent has answered in the server's place, and gets all that either end sends
 };
 
 // What the agent asks of the kernel for one connection.

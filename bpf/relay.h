@@ -105,6 +105,21 @@ static __always_inline int turn(struct __sk_buff *skb, const struct packet *p, c
 	return deliver(skb, p, &link, ifindex, sender == SENDER_UPSTREAM ? 0 : BPF_F_INGRESS);
 }
 
+// Has the function receive an answer, which the agent has sent by the function's own interface.
+static __always_inline int send_back(struct __sk_buff *skb, __u32 link_header)
+{
+	struct packet p = {.network = link_header};
+	struct ethhdr link = {};
+
+	skb->tc_index = TO_FUNCTION;
+	skb->priority = 0;
+	if (skb->ifindex == LOOPBACK_IFINDEX)
+		return TC_ACT_UNSPEC; // its route already ends here
+	if (link_header)
+		return bpf_redirect(skb->ifindex, BPF_F_INGRESS);
+	return deliver(skb, &p, &link, skb->ifindex, BPF_F_INGRESS);
+}
+
 // Finds the relay of a packet whose socket does not tell.
 static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 link_header, struct packet *p, enum sender *sender)
 {

@@ -83,7 +83,7 @@ static __always_inline bool outside_window(struct tcp_sock *tp, const struct pac
 	return after(p->seq, received + window + tp->mss_cache) || after(received - MAX_WINDOW, p->seq);
 }
 
-static __always_inline int on_response(struct __sk_buff *skb, struct connection *c, const struct packet *p)
+static __always_inline int on_response(struct __sk_buff *skb, struct connection *c, const struct packet *p, enum mode mode)
 {
 	struct slot *slot = c->slot;
 	enum wish wishes = slot->wishes;
@@ -91,19 +91,19 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 	bool has_bytes = p->end != p->seq, urgent = wishes & (WISH_PROMPT | WISH_ACKS);
 	__u32 length = skb->len;
 
-	if (p->flags & (TCP_SYN | TCP_RST))
+	if (mode != MODE_ANSWERED && p->flags & (TCP_SYN | TCP_RST))
 		return ALLOW;
-	if (outside_window(c->tp, p))
-		return slot->mode == MODE_HOLD ? ALLOW : REFUSE;
+	if (mode != MODE_ANSWERED && outside_window(c->tp, p))
+		return mode == MODE_HOLD ? ALLOW : REFUSE;
 
 	// If later bytes have overtaken it, it is too late to keep the greeting from the function.
 	if (wishes & WISH_GREETING && p->seq == slot->wanted && starts_like_settings(skb, p))
 		__sync_val_compare_and_swap(&slot->passed, p->seq, p->seq | FROZEN);
-	if ((has_bytes || p->flags & TCP_FIN) && !let_through(slot, p->end + (p->flags & TCP_FIN))) {
+	if (mode == MODE_ANSWERED || ((has_bytes || p->flags & TCP_FIN) && !let_through(slot, p->end + (p->flags & TCP_FIN)))) {
 		kind = RECORD_WITHHELD;
 		urgent = true;
-	} else if (slot->mode == MODE_RELAYED) {
-		return REFUSE; // it was already past TC at the takeover
+	} else if (mode != MODE_HOLD) {
+		return REFUSE; // the function does not talk to the server any more
 	} else if (!has_bytes || !(wishes & WISH_COPIES) || !after(p->end, slot->wanted)) {
 		if (!(wishes & WISH_ACKS))
 			return ALLOW;
@@ -119,13 +119,9 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 			length = MAX_FRAME;
 	}
 
-	if (!agent_alive()) {
-		if (slot->mode == MODE_RELAYED)
-			return REFUSE;
-		if (kind == RECORD_WITHHELD)
-			end_holding(slot, MODE_LOST); // nobody is going to take it over
-		return ALLOW; // the next agent finds out what it has missed
-	}
+	// Nobody is going to take it over, and the next agent finds out what it has missed.
+	if (!agent_alive())
+		return kind == RECORD_COPY || end_holding(slot, MODE_LOST) ? ALLOW : REFUSE;
 	// If there is no room for a copy, the server is made to slow down, and to repeat it.
 	if (!report(skb, c, p, kind, length, urgent)) {
 		tally(slot->function, TALLY_RING_FULL);
@@ -134,11 +130,19 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 	return kind == RECORD_COPY ? ALLOW : REFUSE;
 }
 
+// Reports whether the agent may have spoken in the server's place, so that the server's own
+// bytes would land in the wrong place.
+static __always_inline bool is_cut_off(const struct slot *slot, enum mode mode)
+{
+	return mode == MODE_RELAYED || mode == MODE_ANSWERED || (mode == MODE_DOOMED && slot->passed & FROZEN);
+}
+
 SEC("cgroup_skb/ingress")
 int on_ingress(struct __sk_buff *skb)
 {
 	struct connection c = {.sk = skb->sk};
 	struct packet p = {};
+	enum mode mode;
 
 	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)) || !(c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0)))
 		return ALLOW;
@@ -152,7 +156,8 @@ int on_ingress(struct __sk_buff *skb)
 		return ALLOW;
 	}
 
-	if (c.slot->mode != MODE_HOLD && (c.slot->mode != MODE_RELAYED || skb->tc_index == TO_FUNCTION))
+	mode = *(volatile enum mode *)&c.slot->mode;
+	if (mode != MODE_HOLD && (!is_cut_off(c.slot, mode) || skb->tc_index == TO_FUNCTION))
 		return ALLOW;
-	return parse_tcp(skb, 0, &p) ? on_response(skb, &c, &p) : ALLOW;
+	return parse_tcp(skb, 0, &p) ? on_response(skb, &c, &p, mode) : ALLOW;
 }

@@ -101,11 +101,11 @@ static __always_inline bool begin_holding(struct __sk_buff *skb, struct connecti
 	return true;
 }
 
-// Gives a slot another mode, unless the agent has done that first. To undo a
+// Gives a slot another mode, and returns false if the agent has done that first. To undo a
 // takeover would let both the function and the proxy write to the server.
-static __always_inline void end_holding(struct slot *slot, enum mode mode)
+static __always_inline bool end_holding(struct slot *slot, enum mode mode)
 {
-	__sync_val_compare_and_swap(&slot->mode, MODE_HOLD, mode);
+	return __sync_val_compare_and_swap(&slot->mode, MODE_HOLD, mode) == MODE_HOLD;
 }
 
 // Ends a socket's use of its slot. Only the agent frees it, after the records
@@ -116,7 +116,7 @@ static __always_inline void end_slot(struct flow *flow, struct slot *slot)
 
 	if (slot->mode == MODE_RELAYED)
 		final = FLOW_RELAYED;
-	if (slot->mode == MODE_DOOMED)
+	if (slot->mode == MODE_DOOMED || slot->mode == MODE_ANSWERED)
 		final = FLOW_DOOMED;
 	if (__sync_val_compare_and_swap(&flow->state, FLOW_SLOTTED, final) != FLOW_SLOTTED)
 		return;
@@ -124,8 +124,9 @@ static __always_inline void end_slot(struct flow *flow, struct slot *slot)
 	notify(RECORD_CLOSED, slot->socket, 0, flow->slot);
 }
 
-// A closed socket goes on sending what was written to it, requests included.
+// A closed socket goes on sending what was written to it, requests included. After an
+// answer, the agent has to see even its FIN.
 static __always_inline bool has_unread_bytes(const struct slot *slot, __u32 write_seq)
 {
-	return slot->mode == MODE_HOLD && after(write_seq, slot->next);
+	return slot->mode == MODE_ANSWERED || (slot->mode == MODE_HOLD && after(write_seq, slot->next));
 }

@@ -12,6 +12,7 @@
 #include "slots.h"
 
 #define SOCK_STREAM 1
+#define SOCK_RAW 3
 #define QUIC_PORT 443
 
 // The verdicts of cgroup programs.
@@ -315,6 +316,8 @@ int on_egress(struct __sk_buff *skb)
 	// be after a crash, but only when the function sends on it.
 	if (c.slot && c.slot->mode == MODE_RELAYED && agent_stalled())
 		c.slot->mode = MODE_DOOMED;
+	if (c.slot && c.slot->mode == MODE_ANSWERED && !agent_alive())
+		__sync_val_compare_and_swap(&c.slot->mode, MODE_ANSWERED, MODE_DOOMED);
 	if (c.slot ? c.slot->mode == MODE_LOST : !c.flow || c.flow->state == FLOW_UNGUARDED)
 		return adopt(skb, &c);
 	return ALLOW;

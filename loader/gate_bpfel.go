@@ -91,11 +91,12 @@ const (
 type gateMode uint32
 
 const (
-	gateModeMODE_HOLD    gateMode = 0
-	gateModeMODE_FREE    gateMode = 1
-	gateModeMODE_LOST    gateMode = 2
-	gateModeMODE_RELAYED gateMode = 3
-	gateModeMODE_DOOMED  gateMode = 4
+	gateModeMODE_HOLD     gateMode = 0
+	gateModeMODE_FREE     gateMode = 1
+	gateModeMODE_LOST     gateMode = 2
+	gateModeMODE_RELAYED  gateMode = 3
+	gateModeMODE_DOOMED   gateMode = 4
+	gateModeMODE_ANSWERED gateMode = 5
 )
 
 type gateOrigin uint32

@@ -28,7 +28,17 @@ const (
 	Lost    = Mode(gateModeMODE_LOST)    // all passes, until a request lets it be adopted again
 	Relayed = Mode(gateModeMODE_RELAYED) // both ends talk to the sockets of a [Relay]
 	Doomed  = Mode(gateModeMODE_DOOMED)  // the function's next packet resets it
+	// Answered brings all that either end sends to the agent, which has answered in
+	// the server's place. It can only become Relayed or Doomed.
+	Answered = Mode(gateModeMODE_ANSWERED)
 )
+
+// Holds reports whether the kernel brings the function's requests to the ring.
+func (m Mode) Holds() bool { return m == Holding || m == Answered }
+
+// AnswerPriority is the priority with which an answer must be sent. TC then has the
+// function receive it.
+const AnswerPriority = 0x65670002 // PRIORITY_ANSWER
 
 // Origin says where the state of a connection that is Holding can be found.
 type Origin uint32
@@ -83,7 +93,9 @@ func (s Slot) Mode() Mode { return Mode(atomic.LoadUint32((*uint32)(&s.raw.Mode)
 // EndHolding gives the slot another mode, and reports false if the kernel has
 // done that first.
 func (s Slot) EndHolding(mode Mode) bool {
-	return atomic.CompareAndSwapUint32((*uint32)(&s.raw.Mode), uint32(Holding), uint32(mode))
+	current := (*uint32)(&s.raw.Mode)
+	return atomic.CompareAndSwapUint32(current, uint32(Holding), uint32(mode)) ||
+		(mode == Relayed || mode == Doomed) && atomic.CompareAndSwapUint32(current, uint32(Answered), uint32(mode))
 }
 
 // Origin says what Load's result means.

@@ -113,11 +113,11 @@ func TestDescriptorsRunOut(t *testing.T) {
 	rig.Equal(t, "admitted", f.noisy.Admitted(2, f.api.URL, spent), 2)
 	served := f.api.Requests()
 
-	// A direct connection needs no descriptor. A refusal needs two, or is a reset.
+	// A direct connection needs no descriptor. The refusal of a pipelined request needs two, or is a reset.
 	open := f.openConnections(descriptors)
 	rig.Equal(t, "direct connections", len(open), descriptors)
 	for _, conn := range open {
-		newWireEnd(t, conn.(*net.TCPConn)).send(tracedGet(spent))
+		newWireEnd(t, conn.(*net.TCPConn)).send(tracedGet(spent) + tracedGet(spent))
 	}
 	relayed := 0
 	for _, conn := range open {

@@ -125,8 +125,9 @@ func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
 }
 
 // wantTakeover checks that a connection to each address carries large messages
-// both before and after a refusal, and then ends cleanly.
-func wantTakeover(t *testing.T, f *rig.Function, listener net.Listener, addresses ...string) {
+// both before and after a refusal, and then ends cleanly. So must one after a row of refusals.
+func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses ...string) {
+	t := w.t
 	t.Helper()
 	body := decoys(rig.Scale(1<<20, 100<<10))
 	for _, address := range addresses {
@@ -143,19 +144,23 @@ func wantTakeover(t *testing.T, f *rig.Function, listener net.Listener, addresse
 		server.wantEnd(io.EOF)
 		server.Close()
 		client.wantEnd(io.EOF)
+
+		client, server, _ = w.wireAnswered(f, address, listener)
+		client.say(server, framing(sized).request(body))
+		server.say(client, framing(chunked).response(body))
 	}
 }
 
-func takeoverOnLoopback(t *testing.T, w *wiretap) {
+func takeoverOnLoopback(_ *testing.T, w *wiretap) {
 	host := w.function.Host
-	wantTakeover(t, w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
+	w.wantTakeover(w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
 	// A sidecar is in a guarded cgroup itself.
-	wantTakeover(t, w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
+	w.wantTakeover(w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
 }
 
-func takeoverOnDevices(t *testing.T, w *wiretap) {
+func takeoverOnDevices(_ *testing.T, w *wiretap) {
 	tunnel := w.function.Host.Tunnel(w.remote, rig.Faults{})
-	wantTakeover(t, w.function, w.listener, w.remote.Addr(wiretapPort), w.remote.Addr6(wiretapPort),
+	w.wantTakeover(w.function, w.listener, w.remote.Addr(wiretapPort), w.remote.Addr6(wiretapPort),
 		rig.Addr(tunnel.Far[0], wiretapPort), rig.Addr(tunnel.Far[1], wiretapPort))
 }
 
@@ -175,10 +180,10 @@ func takeoverThroughNAT(t *testing.T, w *wiretap) {
 		addChain(t, f.Host, natPostrouting, nftTranslate(8081, expr.NATTypeSourceNAT, ips[0], 2000, 2999))
 	}
 
-	wantTakeover(t, f, far, services(80)...)
-	wantTakeover(t, f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
-	wantTakeover(t, f, masked, services(81)...)
-	wantTakeover(t, f, near, services(82)...)
+	w.wantTakeover(f, far, services(80)...)
+	w.wantTakeover(f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
+	w.wantTakeover(f, masked, services(81)...)
+	w.wantTakeover(f, near, services(82)...)
 }
 
 // Where br_netfilter is loaded, it is on in every new namespace. It undoes the
@@ -200,7 +205,7 @@ func takeoverOnABridge(t *testing.T, w *wiretap) {
 		addChain(t, f.Host, natPostrouting, nftTranslate(wiretapPort, expr.NATTypeSourceNAT, nearEnd[i].Addr(), 2000, 2999))
 	}
 
-	wantTakeover(t, f, w.listener, services(80)...)
+	w.wantTakeover(f, w.listener, services(80)...)
 }
 
 func takeoverLeavesItsPortsToServers(t *testing.T, w *wiretap) {

@@ -9,7 +9,10 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 // Session is one HTTP/1.1 connection. Unlike a client's, it is never replaced
@@ -30,7 +33,13 @@ func (f *Function) Open(address string, options ...DialOption) *Session {
 // Begin sends a GET request, and returns once the head of the response is in.
 func (s *Session) Begin(path string, trace Trace) *http.Response {
 	s.t.Helper()
-	head := fmt.Sprintf("GET %s HTTP/1.1\r\nHost: %s\r\n", path, s.RemoteAddr())
+	return s.finish("GET "+path+" HTTP/1.1\r\n", trace)
+}
+
+// finish sends the rest of a request's head, and reads that of the response.
+func (s *Session) finish(head string, trace Trace) *http.Response {
+	s.t.Helper()
+	head += fmt.Sprintf("Host: %s\r\n", s.RemoteAddr())
 	if trace != Untraced {
 		head += "traceparent: " + trace.Parent() + "\r\n"
 	}
@@ -44,25 +53,43 @@ func (s *Session) Begin(path string, trace Trace) *http.Response {
 // Get sends a GET request, and reads the whole response.
 func (s *Session) Get(path string, trace Trace) Reply {
 	s.t.Helper()
-	response := s.Begin(path, trace)
+	return s.read(s.Begin(path, trace))
+}
+
+func (s *Session) read(response *http.Response) Reply {
+	s.t.Helper()
 	body, err := io.ReadAll(response.Body)
 	Check(s.t, err)
 	return Reply{response.StatusCode, response.Header, string(body)}
 }
 
-// Relay makes the agent stand in the connection, and returns the session. It
-// spends a new trace, since a refusal is a takeover.
+// Relay makes the proxy stand in the connection, and returns the session. It spends a new
+// trace. The gate may answer that refusal itself, so a second one follows whose head comes
+// in two parts: only a takeover acknowledges the first.
 func (s *Session) Relay() *Session {
 	s.t.Helper()
 	const mostRequests = 100
 	trace := NewTrace()
-	for range mostRequests {
-		if s.Get("/", trace).Status == http.StatusTooManyRequests {
-			return s
+	for sent := 1; s.Get("/", trace).Status != http.StatusTooManyRequests; sent++ {
+		if sent == mostRequests {
+			s.t.Fatalf("none of %d requests of one trace was refused", mostRequests)
 		}
 	}
-	s.t.Fatalf("none of %d requests of one trace was refused", mostRequests)
-	return nil
+	_, err := io.WriteString(s, "GET / HTTP/1.1\r\n")
+	Check(s.t, err)
+	Await(s.t, "unacknowledged bytes", func() int { return Unacknowledged(s.t, s) }, 0)
+	Equal(s.t, "status", s.read(s.finish("", trace)).Status, http.StatusTooManyRequests)
+	return s
+}
+
+// Unacknowledged returns how many of the bytes written to a socket its peer has yet to acknowledge.
+func Unacknowledged(t testing.TB, conn syscall.Conn) (bytes int) {
+	t.Helper()
+	raw, err := conn.SyscallConn()
+	Check(t, err)
+	Check(t, raw.Control(func(fd uintptr) { bytes, err = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) }))
+	Check(t, err)
+	return bytes
 }
 
 // AwaitEnd waits for the peer to end the connection, and returns how it did:

@@ -20,6 +20,7 @@ func (a *agent) stop() (superseded bool, err error) {
 
 	// 1. The kernel holds no more requests for this agent, and the relayed
 	// connections finish. All parts still run, for their requests are still charged.
+	a.gate.StopAnswering() // or the kernel would reset those connections
 	a.datapath.Retire()
 	a.gate.Yield()
 	a.arrivals.Yield()

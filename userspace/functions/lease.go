@@ -64,11 +64,20 @@ func (r *Roster) Acquire(ctx context.Context, cgroup uint64) (*Lease, error) {
 		// that is under way may have selected the cgroup already.
 		err = r.ask(request{})
 	}
-	e := r.awaitPod(ctx, cgroup)
-	if e == nil || e.kernel.Policy == nil || !e.caller.hold() {
-		return nil, err
+	if lease := r.awaitPod(ctx, cgroup).lease(); lease != nil {
+		return lease, nil
 	}
-	return &Lease{Identity: e.identity(), shared: e.caller}, nil
+	return nil, err
+}
+
+// TryAcquire is Acquire for a cgroup that the snapshot knows. It never waits.
+func (r *Roster) TryAcquire(cgroup uint64) *Lease { return r.current.Load().entries[cgroup].lease() }
+
+func (e *entry) lease() *Lease {
+	if e == nil || e.kernel.Waiting || e.kernel.Policy == nil || !e.caller.hold() {
+		return nil
+	}
+	return &Lease{Identity: e.identity(), shared: e.caller}
 }
 
 // awaitPod returns the cgroup's entry once it is not waiting, or nil.
@@ -86,6 +95,12 @@ func (r *Roster) awaitPod(ctx context.Context, cgroup uint64) *entry {
 			return nil
 		}
 	}
+}
+
+// Another returns a second lease, which outlasts this one.
+func (l *Lease) Another() *Lease {
+	l.shared.hold()
+	return new(*l)
 }
 
 // Release ends the lease.

@@ -9,6 +9,7 @@ import (
 	"egress-guard/loader"
 	"egress-guard/policy"
 	"egress-guard/userspace/decide"
+	"egress-guard/userspace/functions"
 	"egress-guard/userspace/gate/direct"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/wire/packet"
@@ -31,6 +32,7 @@ type connection struct {
 	forgotten  bool
 	takingOver bool
 	gathering  *time.Timer
+	standIn    standIn // zero until the gate has answered
 
 	reserved int
 	lender   *decide.Caller // the caller whose allowance the reserved bytes came from
@@ -60,14 +62,14 @@ func (g *Gate) load(index uint32, view direct.View) *connection {
 // anew, since its position was saved.
 func (c *connection) stale() bool {
 	mode := c.slot.Mode()
-	return c.forgotten || mode != loader.Holding && mode != loader.Relayed || c.slot.Origin() != loader.FromNotes
+	return c.forgotten || !mode.Holds() && mode != loader.Relayed || c.slot.Origin() != loader.FromNotes
 }
 
 // commit tells the kernel what the last event has changed, and starts what the
 // connection waits for.
 func (g *Gate) commit(c *connection) {
 	needs := c.Needs()
-	c.slot.Save(loader.Position{Next: c.Next, Wanted: needs.Wanted, Notes: c.Notes()}, loader.Wishes{
+	c.slot.Save(loader.Position{Next: c.Limit(), Wanted: needs.Wanted, Notes: c.Notes()}, loader.Wishes{
 		Copies: needs.Copies, Brief: needs.Brief, Prompt: needs.Prompt, Acks: needs.Acks, Greeting: needs.Greeting, Midway: needs.Midway,
 	})
 
@@ -102,7 +104,11 @@ func (g *Gate) keep(c *connection) {
 	case c.Phase == direct.Frozen && !c.takingOver:
 		c.takingOver = true
 		takeover, latest := c.Takeover(), c.latest
-		g.errands.Go(func() { g.takeOver(c, takeover, &latest) })
+		var lease *functions.Lease
+		if c.standIn.lease != nil {
+			lease = c.standIn.lease.Another()
+		}
+		g.errands.Go(func() { g.takeOver(c, lease, takeover, &latest) })
 	}
 }
 
@@ -121,7 +127,7 @@ func (g *Gate) giveUp(c *connection) {
 func (g *Gate) runEvent(c *connection, event func()) (ran bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if c.forgotten || c.stale() || c.slot.Mode() != loader.Holding {
+	if c.forgotten || c.stale() || !c.slot.Mode().Holds() {
 		return false
 	}
 	event()
@@ -142,6 +148,7 @@ func (g *Gate) forget(c *connection) {
 		c.lender.Release(c.reserved)
 		c.reserved = 0
 	}
+	g.endStandingIn(c)
 	if c.kept && !c.forgotten {
 		c.forgotten = true
 		delete(g.busy, c.latest.Slot)

@@ -4,7 +4,8 @@
 // past what has been allowed, and puts it in a ring. One goroutine reads the ring,
 // runs each connection's state machine (package direct), and sends the segments on
 // in batches. Where a connection needs more than that, the gate takes it over with
-// two repaired sockets and hands those to the proxy.
+// two repaired sockets and hands those to the proxy. A row of plain refusals needs no
+// sockets: the gate answers those itself, and takes over when anything else comes.
 //
 // The ring's reader never waits. Whatever may take time is an errand with a
 // goroutine of its own: a decision by the shared store, a namespace to prepare, a
@@ -77,6 +78,7 @@ type Gate struct {
 	records  *loader.Records
 	lines    lines
 	reads    bool                   // the ring and the slots are this agent's
+	answers  bool                   // it may answer in a server's place
 	busy     map[uint32]*connection // by slot
 	awaiting map[uint32]awaiting    // by slot, of those that are not busy
 	spare    *connection            // reused for each record of a connection that is not busy
@@ -84,6 +86,7 @@ type Gate struct {
 	waiting  map[uint64]int // first packets that are being admitted, by cgroup
 	batch    inject.Batch
 	url      []byte
+	frame    [2 << 10]byte // for an answer
 }
 
 // New prepares the agent's own namespace, and all in which a function runs. It
@@ -123,7 +126,7 @@ func (g *Gate) Start(fail func(error)) {
 	var ctx context.Context
 	ctx, g.stopReading = context.WithCancel(context.Background())
 	g.mu.Lock()
-	g.reads = true
+	g.reads, g.answers = true, true
 	g.mu.Unlock()
 	g.started.Store(true)
 	g.reading.Go(func() {
@@ -178,6 +181,7 @@ func (g *Gate) catchUp() {
 // that was charged has been sent on by then. TCP repeats the others that were held.
 func (g *Gate) Yield() {
 	g.yield.Do(func() {
+		g.StopAnswering()
 		g.stopPulse()
 		g.stopReading()
 		g.reading.Wait()

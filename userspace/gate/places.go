@@ -1,7 +1,6 @@
 package gate
 
 import (
-	"egress-guard/loader"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/linux/sockets"
 )
@@ -49,7 +48,7 @@ func (g *Gate) sweepPlaces() {
 		g.mu.Lock()
 		for index, socket := range slots {
 			slot := g.Datapath.Slot(index)
-			if slot.Socket() == socket && (!open[socket] || slot.Mode() != loader.Holding) {
+			if slot.Socket() == socket && (!open[socket] || !slot.Mode().Holds()) {
 				g.returnPlaces(index)
 			}
 		}

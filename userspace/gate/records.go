@@ -1,6 +1,8 @@
 package gate
 
 import (
+	"cmp"
+
 	"egress-guard/loader"
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/gate/direct"
@@ -48,7 +50,10 @@ func (g *Gate) dispatch(r *loader.Record, caller *decide.Caller, sockets *inject
 
 	// A segment may have been held just before its connection left that mode.
 	switch mode := slot.Mode(); {
-	case mode == loader.Holding:
+	case mode == loader.Answered && c == nil:
+		slot.EndHolding(loader.Doomed) // the agent that answered has died
+		return
+	case mode.Holds():
 	case r.Kind == loader.Held && (mode == loader.Free || mode == loader.Lost || mode == loader.Relayed && c != nil):
 		g.batch.Transmit(sockets, &r.Segment)
 		return
@@ -63,10 +68,10 @@ func (g *Gate) dispatch(r *loader.Record, caller *decide.Caller, sockets *inject
 	if c == nil {
 		c = g.load(r.Slot, view)
 	}
-	c.caller = caller
-	if caller == nil {
-		c.caller = g.nobody
+	if c.standIn.lease != nil {
+		caller = c.standIn.lease.Caller
 	}
+	c.caller = cmp.Or(caller, g.nobody)
 	c.sockets, c.latest = sockets, *r
 	switch r.Kind {
 	case loader.Held:

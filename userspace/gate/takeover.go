@@ -36,12 +36,15 @@ const (
 
 var errLetGo = errors.New("the kernel has let go of the connection")
 
-// takeOver puts the proxy in the middle of a frozen connection.
-func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
-	lease := g.identify(r.Cgroup)
+// takeOver puts the proxy in the middle of a frozen connection. It releases lease,
+// which is nil unless the gate has answered there.
+func (g *Gate) takeOver(c *connection, lease *functions.Lease, t direct.Takeover, r *loader.Record) {
+	if lease == nil {
+		lease = g.identify(r.Cgroup)
+	}
 	if lease == nil {
 		mode := loader.Lost // no policy selects it any more, so it may pass
-		if t.Resume.Refusal != nil {
+		if t.Resume.Decided != nil {
 			mode = loader.Doomed // what was counted as refused must not pass
 		}
 		g.abandon(c, mode)
@@ -77,6 +80,7 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 		}
 		g.batch.Flush()
 		c.Keep(0)
+		g.endStandingIn(c)
 		t.Resume.Places, t.Resume.CatchUp = c.Places.Take(), g.catchUp
 	}
 	g.mu.Unlock()
@@ -98,13 +102,17 @@ func (g *Gate) takeOver(c *connection, t direct.Takeover, r *loader.Record) {
 func (g *Gate) abandon(c *connection, mode loader.Mode) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if !c.stale() && c.slot.EndHolding(mode) && mode == loader.Lost {
+	switch {
+	case c.stale() || !c.slot.EndHolding(mode):
+	case mode == loader.Doomed:
+		c.Abort(c)
+	default:
 		function, _ := c.Backlog()
 		for _, s := range function {
 			g.batch.Transmit(c.sockets, &s)
 		}
-		g.batch.Flush()
 	}
+	g.batch.Flush()
 	g.forget(c)
 }
 
@@ -126,7 +134,7 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 			g.relays.end(relay)
 		}
 	}()
-	if err := relay.namespace.AllowRelays(); err != nil {
+	if err := g.namespaces.AllowRelays(relay.namespace); err != nil {
 		return nil, err
 	}
 	relay.Dialled, relay.Way, relay.Link = r.Dialled(), t.Header.Way, t.Header.Link()
@@ -161,7 +169,11 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 	if stale { // after a stall it may be direct and well, and a relay would reset it
 		return nil, errLetGo
 	}
-	return relay, g.relays.connect(relay)
+	if err = g.relays.connect(relay); err == nil && len(t.Unreceived) > 0 {
+		// This must come before the socket meets an acknowledgement of it.
+		_, err = relay.client.Write(t.Unreceived)
+	}
+	return relay, err
 }
 
 // describeEnds returns the socket that stands in for the server, and the one that
@@ -188,7 +200,7 @@ func (g *Gate) describeEnds(t *direct.Takeover, tcp *loader.TCP) (client, upstre
 		Timestamps: timestamps, Clock: tcp.ServerClock + serverClockLead, Options: options(),
 	}
 	upstream = repair.End{
-		SendSeq: t.Function, ReceiveSeq: t.Server, SendWindow: tcp.SendWindow, ReceiveWindow: tcp.ReceiveWindow,
+		SendSeq: t.AtServer.Function, ReceiveSeq: t.AtServer.Server, SendWindow: tcp.SendWindow, ReceiveWindow: tcp.ReceiveWindow,
 		SendScale: tcp.SendScale, ReceiveScale: tcp.ReceiveScale, MSS: mss, SACK: tcp.SACK,
 		Timestamps: timestamps, Clock: t.Clock + functionClockLead,
 	}

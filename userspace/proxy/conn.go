@@ -36,7 +36,7 @@ type conn struct {
 
 	tunnel   string           // the target of an accepted CONNECT
 	upgraded bool             // the server accepted h2c: stream 1 is charged, and open
-	refusal  *decide.Decision // made already, for the next request or ClientHello
+	decided  *decide.Decision // made already, for the next request or ClientHello
 
 	countedOpaque atomic.Bool
 	allowance     allowance

@@ -112,7 +112,7 @@ func TestDrainLeavesOtherBytesAlone(t *testing.T) {
 func TestDrainEndsWithARefusal(t *testing.T) {
 	f := newFixture(t)
 	f.startDrain(t.Context())
-	w := f.resume(Resume{Established: true, Open: onePlain, Refusal: refused})
+	w := f.resume(Resume{Established: true, Open: onePlain, Decided: refused})
 	w.tell(okReply)
 	w.client.send(get("/"))
 	w.client.wantLast(429)

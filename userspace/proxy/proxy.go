@@ -83,7 +83,7 @@ func New(opts Options) *Proxy {
 // Closing client from elsewhere ends the connection.
 func (p *Proxy) Serve(client, upstream *net.TCPConn, dst netip.AddrPort, caller *decide.Caller, from Resume) {
 	c := newConn(p, client, upstream, dst, caller)
-	c.refusal, c.catchUp = from.Refusal, from.CatchUp
+	c.decided, c.catchUp = from.Decided, from.CatchUp
 	c.countedOpaque.Store(from.Opaque)
 	if !p.add(c) {
 		from.Places.ReturnAll()

@@ -54,7 +54,12 @@ type reply struct {
 
 // refuse prepares the 429 for req.
 func (s *session) refuse(req *http1.Request, d decide.Decision) {
-	s.reply = reply{
+	s.reply = newRefusal(req, d)
+	s.reply.close = s.reply.close || s.Upstream.Ahead() // the server has had the request's start
+}
+
+func newRefusal(req *http1.Request, d decide.Decision) reply {
+	return reply{
 		status:   statusRefused,
 		decision: d,
 		noBody:   req.Asked().Head(),
@@ -62,8 +67,7 @@ func (s *session) refuse(req *http1.Request, d decide.Decision) {
 		grpcWeb:  grpcWebType(req.Fields),
 		// After each of these, there is no telling where the next request begins, for us or
 		// for the server.
-		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect ||
-			s.Upstream.Ahead() || req.Fault != nil,
+		close: req.Close || req.Expect && !req.Body.Done() || req.Asked() == http1.AskedConnect || req.Fault != nil,
 	}
 }
 
@@ -156,28 +160,33 @@ func grpcWebType(request header.Fields) string {
 
 // LastRefusal returns the whole answer to a request, for a connection that ends with it.
 func LastRefusal(d decide.Decision, request header.Fields, noBody bool) []byte {
-	r := reply{status: statusRefused, decision: d, grpcWeb: grpcWebType(request), close: true}
-	body := r.appendBody(nil)
-	head := r.appendHead(nil, len(body))
-	if noBody {
-		return head
-	}
-	return append(head, body...)
+	r := reply{status: statusRefused, decision: d, grpcWeb: grpcWebType(request), close: true, noBody: noBody}
+	return r.appendTo(nil)
+}
+
+// AppendRefusal appends the whole answer to a request, and reports whether the
+// connection stays open after it.
+func AppendRefusal(dst []byte, d *decide.Decision, req *http1.Request) (_ []byte, keepsOpen bool) {
+	r := newRefusal(req, *d)
+	return r.appendTo(dst), !r.close
 }
 
 func (s *session) sendReply() error {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
-	// The body is made first, because the head gives its length.
-	b := s.reply.appendBody((*buf)[:0])
-	body := len(b)
-	b = s.reply.appendHead(b, body)
-	if !s.reply.noBody {
-		b = append(b, b[:body]...)
-	}
-	*buf = b
-	_, err := s.Client.Write(b[body:])
+	*buf = s.reply.appendTo((*buf)[:0])
+	_, err := s.Client.Write(*buf)
 	return err
+}
+
+func (r *reply) appendTo(b []byte) []byte {
+	// The body is made first, because the head gives its length.
+	var room [512]byte
+	body := r.appendBody(room[:0])
+	if b = r.appendHead(b, len(body)); r.noBody {
+		return b
+	}
+	return append(b, body...)
 }
 
 func (r *reply) appendBody(b []byte) []byte {

@@ -27,7 +27,7 @@ func (s *session) request(data []byte) (int, error) {
 		return s.quit(data)
 	case len(data) == 0:
 		return 0, nil
-	case s.endless.Load() && s.conn.refusal == nil:
+	case s.endless.Load() && s.conn.decided == nil:
 		return s.relayRest(data)
 	case s.barrier && !s.queue.declined() && !s.answered(0):
 		return 0, stream.ErrPause
@@ -49,7 +49,7 @@ func (s *session) take(req *http1.Request, data []byte) (int, error) {
 	if req.Fault != nil || req.Body.Chunked() {
 		s.strict = s.enforces(req.Host, req.Target) || req.OtherHost != nil && s.enforces(req.OtherHost, req.Target)
 	}
-	if req.Fault != nil && s.strict && s.conn.refusal == nil {
+	if req.Fault != nil && s.strict && s.conn.decided == nil {
 		s.reject(req.Fault)
 		return len(data), nil
 	}
@@ -104,9 +104,9 @@ func (s *session) establish() {
 }
 
 func (s *session) decide(req *http1.Request) decide.Decision {
-	if refusal := s.conn.refusal; refusal != nil {
-		s.conn.refusal = nil
-		return *refusal
+	if decided := s.conn.decided; decided != nil {
+		s.conn.decided = nil
+		return *decided
 	}
 	if s.opensReadTunnel(req) {
 		return decide.Decision{Outcome: decide.Unmatched}

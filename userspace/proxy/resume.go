@@ -30,11 +30,11 @@ type Resume struct {
 	// Body is the rest of the last request's body, at the client's next byte.
 	// That request is the last of Open, unless it has been answered.
 	Body http1.Body
-	// Refusal, if not nil, is the decision on the next request head or TLS
-	// ClientHello, which has been counted already. The proxy only answers it.
-	Refusal *decide.Decision
+	// Decided, if not nil, is the decision on the next request head, or the refusal of the
+	// next TLS ClientHello. It has been counted already, and the proxy only carries it out.
+	Decided *decide.Decision
 
-	// Places are those of Open, and the proxy's to return.
+	// Places are those of Open and of Decided, and the proxy's to return.
 	Places decide.Places
 	// CatchUp, if not nil, has the places returned of all calls on other connections
 	// whose answers the function has had.
@@ -65,7 +65,7 @@ func (s *session) resume(from *Resume) {
 		}
 	}
 	from.Places.ReturnAll()
-	if from.Refusal != nil {
+	if from.Decided != nil {
 		s.queue.claim()
 	}
 }

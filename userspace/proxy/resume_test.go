@@ -53,7 +53,7 @@ func TestResumeAtEveryByteOfAResponse(t *testing.T) {
 			Established: true,
 			Open:        []http1.Asked{http1.AskedPlain, http1.AskedHead},
 			Response:    responseAfter(t, response[:cut]),
-			Refusal:     refused,
+			Decided:     refused,
 		})
 		w.client.send(get("/"))
 		f.untilRead(w.accepted)
@@ -84,7 +84,7 @@ func TestResumeAtEveryByteOfARequestBody(t *testing.T) {
 
 func TestResumedRefusalCountsOnlyTheConnection(t *testing.T) {
 	f := newFixture(t)
-	w := f.resume(Resume{Refusal: refused})
+	w := f.resume(Resume{Decided: refused})
 	w.client.send(post("/", 2) + "ab")
 	if resp, body := w.client.wantStatus(429); resp.Close || body != string(refused.AppendProblem(nil)) {
 		t.Errorf("close is %v, and the body is %s", resp.Close, body)
@@ -94,7 +94,7 @@ func TestResumedRefusalCountsOnlyTheConnection(t *testing.T) {
 	f.wantConnections(counts{"http1": 1})
 
 	secure := newTLSFixture(t)
-	w = secure.resume(Resume{Refusal: refused})
+	w = secure.resume(Resume{Decided: refused})
 	w.client.send(clientHello("other.test"))
 	w.client.want("\x15\x03\x03\x00\x02\x02\x31")
 	w.server.wantEOF()
@@ -104,7 +104,7 @@ func TestResumedRefusalCountsOnlyTheConnection(t *testing.T) {
 
 func TestResumedRefusalIsNotRelayedBehindACloseDelimitedBody(t *testing.T) {
 	f := newFixture(t)
-	w := f.resume(Resume{Established: true, Open: onePlain, Response: responseAfter(t, "HTTP/1.1 200 OK\r\n\r\n"), Refusal: refused})
+	w := f.resume(Resume{Established: true, Open: onePlain, Response: responseAfter(t, "HTTP/1.1 200 OK\r\n\r\n"), Decided: refused})
 	w.client.send(get("/"))
 	f.untilRead(w.accepted)
 	w.tell("more")

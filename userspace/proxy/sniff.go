@@ -69,7 +69,7 @@ func (s *session) undecided(data []byte) (int, error) {
 		}
 		return 0, nil
 	}
-	if s.conn.refusal != nil || !s.greeted.Load() && !s.grace.over(graceTime, s.Client) {
+	if s.conn.decided != nil || !s.greeted.Load() && !s.grace.over(graceTime, s.Client) {
 		return 0, nil
 	}
 	return 0, s.Upstream.WriteAhead(data)

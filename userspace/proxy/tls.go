@@ -34,7 +34,7 @@ func (c *conn) serveTLS(client, upstream *stream.Leg) {
 		c.PassReset()
 		return
 	}
-	if c.refusal != nil {
+	if c.decided != nil {
 		c.caller.CountConnection(decide.TLS)
 		c.refuseTLS(client, upstream, alertAccessDenied)
 		return

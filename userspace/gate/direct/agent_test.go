@@ -12,6 +12,8 @@ import (
 type agent struct {
 	conn       *Conn // nil unless it is busy
 	released   [][]byte
+	answers    []span
+	answered   int // how many calls the machine has answered
 	awaited    *decide.Decision
 	takeover   *Takeover
 	successors int
@@ -56,7 +58,7 @@ func (w *world) commit() {
 	c := w.conn
 	w.noteGuess(c)
 	w.checkPlaces(c)
-	w.next, w.needs, w.notes, w.begin = c.Next, c.Needs(), c.Notes(), nil
+	w.next, w.needs, w.notes, w.begin = c.Limit(), c.Needs(), c.Notes(), nil
 	switch {
 	case c.Phase > Frozen:
 		w.checkLeaving(c)
@@ -69,7 +71,8 @@ func (w *world) commit() {
 	for _, frame := range w.released {
 		w.letOut(w.spanOf(&w.function, &w.server, parse(frame, 0)))
 	}
-	w.released = nil
+	w.toFunction.flying = append(w.toFunction.flying, w.answers...)
+	w.released, w.answers = nil, nil
 }
 
 func (w *world) answer() {
@@ -88,9 +91,13 @@ func (w *world) giveUp() {
 }
 
 // handOver leaves a busy connection to a successor, which has only the notes. One
-// that is not busy is loaded from them at every event anyway.
+// that is not busy is loaded from them at every event anyway. One that has had an
+// answer goes to the proxy.
 func (w *world) handOver() {
-	if c := w.conn; c != nil && c.Phase != Frozen && c.Phase != Deciding && c.refusal == nil && w.successors < 3 {
+	if w.standsIn && w.conn != nil {
+		w.conn.GiveUp(w)
+		w.commit()
+	} else if c := w.conn; c != nil && c.Phase != Frozen && c.Phase != Deciding && c.decided == nil && w.successors < 3 {
 		w.successors++
 		c.Places.ReturnAll()
 		w.Thaw()
@@ -134,6 +141,17 @@ func (w *world) Count(p decide.Protocol) {
 }
 
 func (w *world) Release(s packet.Segment) { w.released = append(w.released, s.AppendPacket(nil)) }
+
+func (w *world) Answer(a Answer) bool {
+	if w.chance(w.noAnswer) {
+		return false
+	}
+	w.checkAnswer(a)
+	from := w.server.offset(a.Seq)
+	w.answers = append(w.answers, span{from, from + len(a.Text), w.function.offset(a.Ack)})
+	w.standsIn, w.answered = true, w.answered+1
+	return true
+}
 
 func (w *world) Keep(int) bool {
 	refused := w.chance(w.noRoom)

@@ -36,13 +36,23 @@ func (b *backlog) add(s packet.Segment, next uint32) bool {
 
 	end := b.end()
 	grows := packet.After(s.End(), end)
-	closes := s.FIN && s.End() == end && !b.segments[len(b.segments)-1].FIN
+	closes := s.FIN && s.End() == end && !b.closes()
 	if packet.After(s.Seq, end) || len(b.segments) >= maxHeld || !grows && !closes {
 		return false
 	}
 	b.segments, b.data = append(b.segments, s.Clone()), append(b.data, s.Payload()[end-s.Seq:]...)
 	return grows
 }
+
+// addFIN keeps a FIN that follows the bytes before Next.
+func (b *backlog) addFIN(s packet.Segment) {
+	if len(b.segments) == 0 {
+		b.segments, b.seq = []packet.Segment{s.Clone()}, s.End()
+	}
+}
+
+// closes reports whether the function's FIN is held.
+func (b *backlog) closes() bool { return len(b.segments) > 0 && b.segments[len(b.segments)-1].FIN }
 
 // from returns the held bytes from next on.
 func (b *backlog) from(next uint32) []byte {

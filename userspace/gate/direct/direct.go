@@ -1,7 +1,7 @@
 // Package direct follows one connection whose two ends talk to each other. It is
 // a state machine over TCP segments: it does no I/O, and knows no time.
 //
-// The kernel passes the function's bytes up to [Conn.Next], and hands over each
+// The kernel passes the function's bytes up to [Conn.Limit], and hands over each
 // segment that goes further. The machine reads whole request heads out of those,
 // has each decided once, moves Next past it and its body, and releases the
 // segments. A segment that it cannot use is dropped, which is always safe: nobody
@@ -9,7 +9,8 @@
 //
 // It also reads copies of the server's segments, only to know where the responses
 // end. That is needed for a takeover, which is how it deals with all that is not
-// an ordinary request within budget. It never makes or changes a byte itself.
+// an ordinary request within budget. It changes no byte. The only ones that it
+// makes are plain refusals, with which it puts a takeover off: see answers.go.
 //
 // Between two messages, and in the middle of a body, all its state fits in
 // [Notes]. So the caller keeps a Conn only while it is [Conn.Busy].
@@ -49,6 +50,9 @@ type Host interface {
 	Freeze(seq uint32) bool
 	// Thaw undoes Freeze, which the kernel also does by itself for a greeting.
 	Thaw()
+	// Answer sends the function an answer, and from then on has the kernel hand over all
+	// that either end sends. It reports false, and does nothing, if it cannot.
+	Answer(Answer) bool
 }
 
 // Call is a request, or a TLS connection that is not read.
@@ -84,7 +88,7 @@ const (
 
 // Conn is one connection. Make one with [Start], [Adopt] or [Load].
 type Conn struct {
-	// Next is the function's first byte that may not pass yet.
+	// Next is the function's first byte that has been neither allowed nor answered.
 	Next  uint32
 	Phase Phase
 
@@ -100,7 +104,8 @@ type Conn struct {
 	view     View
 	held     backlog
 	pending  pending
-	refusal  *decide.Decision // of the call at Next
+	decided  *decide.Decision // of the call at Next, if it cannot be released
+	answers  *answers         // nil until the first
 	withheld []packet.Segment // the server's, for the proxy
 	header   packet.Segment   // of a held segment, from Deciding or Settling on
 	clock    uint32           // the function's latest timestamp, while Settling
@@ -120,19 +125,23 @@ func Adopt(function, server uint32) Conn {
 
 // Busy reports whether the connection has state that its notes would lose.
 func (c *Conn) Busy() bool {
-	return c.Phase != Following || len(c.withheld) > 0 || c.responses.busy()
+	return c.Phase != Following || c.answers != nil || len(c.withheld) > 0 || c.responses.busy()
 }
 
 // Sent takes a segment of the function's that the kernel has held.
 func (c *Conn) Sent(h Host, s packet.Segment, view View) {
 	c.observe(h, view)
-	switch c.Phase {
-	case Doomed:
+	switch {
+	case c.Phase == Doomed:
 		return
-	case Free, Lost:
+	case c.Phase == Free, c.Phase == Lost:
 		h.Release(s)
 		return
-	case Settling:
+	case c.answers != nil:
+		c.sentAfterAnswer(h, s)
+		c.proceed(h)
+		return
+	case c.Phase == Settling:
 		c.clock, _ = s.Timestamp()
 	}
 	// The start of the segment may have been allowed earlier, and then lost on its way. That
@@ -167,7 +176,10 @@ func (c *Conn) Heard(h Host, s packet.Segment, view View) {
 func (c *Conn) Withheld(h Host, s packet.Segment, view View) {
 	c.noteAck(s.Ack())
 	c.observe(h, view)
-	if c.Phase < Settling && c.flags&established != 0 {
+	if c.answers != nil && c.Phase == Following {
+		c.beginSettling()
+	}
+	if c.Phase < Settling && c.flags&established != 0 && c.answers == nil {
 		c.withheld = nil
 		h.Thaw() // no takeover is coming, and the server will send it again
 	} else if s.Intact() && len(c.withheld) < maxWithheld {
@@ -188,9 +200,10 @@ func (c *Conn) Decided(h Host, d decide.Decision) {
 }
 
 // GiveUp ends the wait for the rest of a head. Its sender may be waiting for an
-// acknowledgement, which only a takeover can give.
+// acknowledgement, which only a takeover can give. It also ends the wait for a
+// further request to answer.
 func (c *Conn) GiveUp(h Host) {
-	if c.Phase == Gathering {
+	if c.Phase == Gathering || c.Phase == Following && c.answers != nil {
 		c.leaveToProxy()
 		c.proceed(h)
 	}
@@ -241,7 +254,7 @@ func (c *Conn) proceed(h Host) {
 	if c.Phase > Frozen {
 		c.Places.ReturnAll()
 	}
-	c.Places.KeepNewest(c.responses.awaited())
+	c.Places.KeepNewest(c.responses.awaited() + bit(c.decided != nil && c.decided.Forward()))
 }
 
 // keepOrShed copies the segments that have to wait, or drops them if there is no room.
@@ -266,6 +279,10 @@ func (c *Conn) keepOrShed(h Host) {
 
 // leave ends the following of a connection that no longer speaks HTTP.
 func (c *Conn) leave(h Host, phase Phase) {
+	if c.answers != nil {
+		c.beginSettling()
+		return
+	}
 	if c.flags&adopted == 0 {
 		c.countOpaque(h)
 	}

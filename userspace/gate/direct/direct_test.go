@@ -48,6 +48,7 @@ func (s *story) Count(p decide.Protocol)     { s.counts = append(s.counts, p) }
 func (s *story) Release(part packet.Segment) { s.released += len(part.Payload()) }
 func (s *story) Keep(int) bool               { return !s.noRoom }
 func (s *story) Freeze(seq uint32) bool      { return seq == s.heard }
+func (s *story) Answer(Answer) bool          { return false }
 func (s *story) Thaw()                       {}
 
 // now returns the view of a function whose released bytes have all arrived.
@@ -87,7 +88,7 @@ func (s *story) expectRefusal(unsure bool, open int) {
 	s.t.Helper()
 	s.send(refused)
 	s.expect(Frozen, s.charges)
-	if got := s.Takeover().Resume; got.Refusal == nil || got.Unsure != unsure || len(got.Open) != open {
+	if got := s.Takeover().Resume; got.Decided == nil || got.Unsure != unsure || len(got.Open) != open {
 		s.t.Fatalf("got %+v, want a refusal, Unsure %t and %d open requests", got, unsure, open)
 	}
 }
@@ -288,7 +289,7 @@ func TestLateDecisionNeedsNoSegments(t *testing.T) {
 	s.send(refused)
 	s.Decided(s, decide.Decision{Outcome: decide.Refused})
 	s.expect(Frozen, 1)
-	if takeover := s.Takeover(); takeover.Resume.Refusal == nil || takeover.Header.Size() != headersSize {
+	if takeover := s.Takeover(); takeover.Resume.Decided == nil || takeover.Header.Size() != headersSize {
 		t.Errorf("the takeover is %+v", takeover)
 	}
 }

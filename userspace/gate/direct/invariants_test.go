@@ -31,6 +31,7 @@ func (w *world) spanOf(from, to *peer, s packet.Segment) span {
 // letOut puts a segment on its way to the server, and checks that it may go.
 func (w *world) letOut(s span) {
 	w.toServer.flying = append(w.toServer.flying, s)
+	w.require(s.ack <= w.server.sent, "%+v acknowledges what the server has not sent", s)
 	if s.from == s.to || s.from >= len(w.function.bytes) {
 		return
 	}
@@ -48,6 +49,18 @@ func (w *world) letOut(s span) {
 		w.require(w.charged[number] || unguarded || e.start < w.adoptedAt, "call %d passes uncharged", number)
 		w.require(!w.charged[number] || !e.refused, "call %d passes, and was refused", number)
 	}
+}
+
+// checkAnswer checks that an answer is the whole and true one to a refused call, that
+// the function has had all before it, and that the server can add nothing to that.
+func (w *world) checkAnswer(a Answer) {
+	number := w.passedCalls(w.function.offset(a.Ack)) - 1
+	e := w.exchanges[number]
+	w.require(e.refused && w.charged[number] && e.end == w.function.offset(a.Ack), "call %d is answered, up to %d", number, w.function.offset(a.Ack))
+	w.require(w.frozen && len(w.function.beyond) == 0 && w.function.received == w.server.offset(a.Seq), "the answer to call %d is out of place", number)
+	w.require(w.function.received == e.answerStart || w.misled, "call %d is answered out of turn", number)
+	w.require(bytes.Equal(a.Text, w.server.bytes[e.answerStart:e.answerEnd]), "the answer to call %d is %q", number, a.Text)
+	w.require(a.Clock <= w.now && len(a.To.Payload()) == 0, "the header or the clock is wrong: %+v", a)
 }
 
 // checkLeaving checks that the machine has a reason to stop following.
@@ -89,11 +102,17 @@ func (w *world) passedCalls(offset int) (n int) {
 func (w *world) checkTakeover() {
 	t, resume := w.takeover, &w.takeover.Resume
 	function, server := w.function.offset(t.Function), w.server.offset(t.Server)
-	w.require(function == w.server.received && function == w.furthest,
-		"the takeover is at %d, the server has %d bytes, and %d have left", function, w.server.received, w.furthest)
+	delivered := w.function.offset(t.AtServer.Function)
+	w.require(delivered == w.server.received && delivered == w.furthest,
+		"the takeover is at %d, the server has %d bytes, and %d have left", delivered, w.server.received, w.furthest)
+	if w.standsIn {
+		server = w.checkAnswered(server)
+	} else {
+		w.require(t.Position == t.AtServer && t.Unreceived == nil, "the ends differ with no answer: %+v", t)
+	}
 	// Segments may have come out of order before an adoption. An unsure proxy only repeats those.
 	noGap := len(w.function.beyond) == 0 || w.adoptions > 0 && resume.Unsure
-	w.require(server == w.function.received && noGap,
+	w.require((server == w.function.received || w.standsIn) && noGap,
 		"the takeover is at %d, and the function has %d bytes and %v", server, w.function.received, w.function.beyond)
 	clock, ok := t.Header.Timestamp()
 	w.require(ok && clock <= t.Clock && t.Clock <= w.now && len(t.Header.Payload()) == 0, "the header or the clock is wrong: %+v", t)
@@ -114,9 +133,9 @@ func (w *world) checkTakeover() {
 	}
 	w.require(resume.Established || resume.Greeted == (server > 0), "Greeted is %t after %d bytes", resume.Greeted, server)
 
-	w.require((resume.Refusal != nil) == w.charged[passed], "the decision is %+v, and call %d is charged: %t", resume.Refusal, passed, w.charged[passed])
-	if d := resume.Refusal; d != nil {
-		w.require(d.Limit == int64(passed) && !d.Forward(), "%+v is not the refusal of call %d", d, passed)
+	w.require((resume.Decided != nil) == w.charged[passed], "the decision is %+v, and call %d is charged: %t", resume.Decided, passed, w.charged[passed])
+	if d := resume.Decided; d != nil {
+		w.require(d.Limit == int64(passed) && d.Forward() != w.exchanges[passed].refused, "%+v is not the decision on call %d", d, passed)
 	}
 
 	w.checkBody(resume.Body, function, passed)
@@ -126,6 +145,18 @@ func (w *world) checkTakeover() {
 	case !w.misled && w.greeting == 0:
 		w.checkResponses(w.exchanges[:passed], server)
 	}
+}
+
+// checkAnswered checks a takeover that follows answers, and returns the end of the last.
+func (w *world) checkAnswered(from int) (end int) {
+	t := w.takeover
+	passed := w.passedCalls(w.function.offset(t.Function))
+	first, last := w.exchanges[passed-w.answered], w.exchanges[passed-1]
+	w.require(w.server.offset(t.AtServer.Server) == first.answerStart, "the server is taken to be at %d", w.server.offset(t.AtServer.Server))
+	w.require(w.function.offset(t.Function) == last.end, "the function is taken to be at %d", w.function.offset(t.Function))
+	w.require(from <= w.function.received && bytes.Equal(t.Unreceived, w.server.bytes[from:last.answerEnd]),
+		"the function has %d bytes, and is to get %q at %d", w.function.received, t.Unreceived, from)
+	return last.answerEnd
 }
 
 func (w *world) checkBody(body http1.Body, function, passed int) {

@@ -9,11 +9,12 @@ import (
 
 // kernel is a model of a slot, and of the programs in bpf/ that act on it.
 type kernel struct {
-	mode   Phase // Following stands for holding
-	next   uint32
-	needs  Needs
-	passed uint32
-	frozen bool
+	mode     Phase // Following stands for holding
+	next     uint32
+	needs    Needs
+	passed   uint32
+	frozen   bool
+	standsIn bool // the mode is Answered
 
 	begin func(function, server uint32) Conn // nil once there are notes
 	notes Notes
@@ -79,7 +80,7 @@ func (w *world) transmit(s span) {
 	data, _ := w.function.payload(s)
 	end := w.function.seq(s.from + len(data))
 	switch {
-	case w.mode == Following && s.from < s.to && packet.After(end, w.next):
+	case w.standsIn, w.mode == Following && s.from < s.to && packet.After(end, w.next):
 		w.report(heldRecord, &w.function, &w.server, s, len(data))
 		return
 	case w.mode == Following && w.needs.Acks:
@@ -94,6 +95,12 @@ func (w *world) ingress(s span) bool {
 		return true
 	}
 	data, _ := w.server.payload(s)
+	if w.standsIn && s.to > w.server.sent { // it is an answer
+		return true
+	} else if w.standsIn {
+		w.report(withheldRecord, &w.server, &w.function, s, len(data))
+		return false
+	}
 	seq := w.server.seq(s.from)
 	if w.needs.Greeting && seq == w.needs.Wanted && seq == w.passed && bytes.HasPrefix(data, []byte(settings)) {
 		w.frozen = true

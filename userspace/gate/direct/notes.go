@@ -72,6 +72,14 @@ func Load(next uint32, notes Notes, view View) Conn {
 	}
 }
 
+// Limit returns the function's first byte that must not reach the server.
+func (c *Conn) Limit() uint32 {
+	if c.answers != nil {
+		return c.answers.atServer.Function
+	}
+	return c.Next
+}
+
 // Needs is what a connection needs of the kernel.
 type Needs struct {
 	// Copies of the server's segments that reach Wanted.

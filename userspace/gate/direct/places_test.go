@@ -50,6 +50,9 @@ func (w *world) checkPlaces(c *Conn) {
 			unended++
 		}
 	}
+	if c.decided != nil && c.decided.Forward() { // it waits for the takeover
+		unbegun, unended = unbegun+1, unended+1
+	}
 	w.require(held <= max(unended, unbegun), "%d places are held, and %d calls are open", held, unended)
 	w.require(held >= unbegun || w.successors > 0 || w.adoptions > 0, "%d places are held, and %d calls wait", held, unbegun)
 }

@@ -74,7 +74,7 @@ func (c *Conn) onHead(h Host, data []byte) int {
 	switch err := parser.Parse(data, &req); {
 	case err == nil && c.isOrdinary(&req):
 		return c.onRequest(h, &req)
-	case errors.Is(err, http1.ErrIncomplete) && parser.Blank() && c.flags&established != 0:
+	case errors.Is(err, http1.ErrIncomplete) && parser.Blank() && c.flags&established != 0 && c.answers == nil:
 		return len(data) // empty lines between requests belong to none
 	case errors.Is(err, http1.ErrIncomplete), c.flags&established == 0 && hello.MayStart(data):
 		c.Phase = Gathering
@@ -136,8 +136,16 @@ func (c *Conn) charge(h Host, call Call) int {
 // obey acts on the decision on the pending call, and returns how many bytes may pass.
 func (c *Conn) obey(h Host, d decide.Decision) int {
 	switch {
+	case c.answers != nil:
+		if d.Forward() {
+			c.Places.Add(d.Place)
+			d.Place = decide.Place{}
+		}
+		c.answers.decision, c.decided = d, &c.answers.decision
+		c.beginSettling()
+		return 0
 	case !d.Forward():
-		c.refusal = new(d)
+		c.decided = new(d)
 		c.beginSettling()
 		return 0
 	case c.pending.tls:

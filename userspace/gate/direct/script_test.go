@@ -10,6 +10,8 @@ import (
 	"strings"
 	"sync"
 
+	"egress-guard/userspace/decide"
+	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/wire/http1"
 )
 
@@ -146,9 +148,28 @@ func (s *script) addHTTP(r *rand.Rand) {
 		s.function.say("GET /unfinished HT", len(s.server.bytes)+r.IntN(2))
 		s.proxyFrom = s.last().end
 	default:
+		s.addRefusals(r)
+	}
+}
+
+// addRefusals adds refused calls, and perhaps something after them. Their answers are the
+// guard's own, which the server sends only if such a call passes unguarded.
+func (s *script) addRefusals(r *rand.Rand) {
+	for range 1 + r.IntN(4) {
 		s.addRequest(r, s.turn(r))
-		s.last().refused = true
+		e := s.last()
+		var req http1.Request
+		_ = new(http1.RequestParser).Parse(s.function.bytes[e.start:], &req) // it is as addRequest made it
+		text, _ := proxy.AppendRefusal(nil, &decide.Decision{Limit: int64(len(s.exchanges) - 1)}, &req)
+		e.refused, e.answerStart, e.interimEnd = true, len(s.server.bytes), len(s.server.bytes)
+		e.answerEnd = s.server.say(string(text), e.end)
+	}
+	switch r.IntN(4) {
+	case 0:
+		s.addRequest(r, s.turn(r))
 		s.addAnswer(r, "sized")
+	case 1:
+		s.function.say(noText, s.turn(r))
 	}
 }
 

@@ -18,6 +18,7 @@ type weather struct {
 	trouble                     int // loss, duplication and reordering
 	ringFull, noRoom, slowStore int
 	impatience, handOvers       int
+	noAnswer                    int
 	agentSpeed                  int
 }
 
@@ -30,6 +31,7 @@ func randomWeather(r *rand.Rand) weather {
 		slowStore:  pick(r, 0, 50),
 		impatience: pick(r, 0, 0, 10),
 		handOvers:  pick(r, 0, 0, 10),
+		noAnswer:   pick(r, 0, 0, 20, 100),
 		agentSpeed: pick(r, 40, 100),
 	}
 }
@@ -130,6 +132,10 @@ func (w *world) run() string {
 	case w.mode == Doomed:
 		return "reset"
 	case w.takeover == nil:
+		if w.standsIn {
+			w.require(w.function.received >= len(w.server.bytes), "the function waits for an answer")
+			return "answered to the end"
+		}
 		w.checkDelivery()
 		return map[Phase]string{Following: "followed", Free: "set free", Lost: "lost"}[w.mode]
 	}
@@ -139,6 +145,12 @@ func (w *world) run() string {
 	}
 	w.checkTakeover()
 	switch resume := w.takeover.Resume; {
+	case len(w.takeover.Unreceived) > 0:
+		return "taken over before an answer was received"
+	case w.standsIn && resume.Decided != nil && resume.Decided.Forward():
+		return "taken over after answers, for an allowed call"
+	case w.standsIn:
+		return "taken over after answers"
 	case resume.Unsure:
 		return "taken over unsure"
 	case !resume.Body.Done():
@@ -149,7 +161,7 @@ func (w *world) run() string {
 		return "taken over in a response's body"
 	case w.adoptions > 0:
 		return "taken over sure after adoption"
-	case resume.Refusal != nil:
+	case resume.Decided != nil:
 		return "taken over for a refusal"
 	}
 	return "taken over"
@@ -170,7 +182,7 @@ func TestRandomConversations(t *testing.T) {
 		endings[simulate(t, seed)]++
 	}
 	t.Log(endings)
-	const kinds = 11
+	const kinds = 15
 	if len(endings) != kinds {
 		t.Errorf("the runs have ended in %d ways, not %d", len(endings), kinds)
 	}
@@ -203,7 +215,7 @@ func (s *speech) stopAt(offset int) {
 
 func requireSureTakeover(t *testing.T, s *script, at int) *world {
 	r := rand.New(rand.NewPCG(uint64(at), 0))
-	w := newWorld(t, fmt.Sprint("offset ", at), r, s, weather{mss: 1460, trouble: 10, agentSpeed: 100})
+	w := newWorld(t, fmt.Sprint("offset ", at), r, s, weather{mss: 1460, trouble: 10, agentSpeed: 100, noAnswer: 100})
 	ending := w.run()
 	w.require(w.takeover != nil && !w.takeover.Resume.Unsure, "the connection is %s", ending)
 	return w
@@ -216,7 +228,7 @@ func TestRefusalAtEveryByteOfTheResponses(t *testing.T) {
 		s.addHead("GET", "", http1.AskedPlain, at)
 		s.last().refused = true
 		w := requireSureTakeover(t, s, at)
-		w.require(w.takeover.Resume.Refusal != nil, "the refusal is not handed on")
+		w.require(w.takeover.Resume.Decided != nil, "the refusal is not handed on")
 		w.require(w.takeover.Server == w.server.seq(at), "the takeover is elsewhere")
 	}
 }

@@ -25,8 +25,9 @@ func (c *Conn) beginSettling() {
 }
 
 // keepHeader keeps what a takeover needs of the newest held segment, if there is one.
+// After an answer it has that already.
 func (c *Conn) keepHeader() {
-	if len(c.held.segments) == 0 {
+	if len(c.held.segments) == 0 || c.answers != nil {
 		return
 	}
 	last := &c.held.segments[len(c.held.segments)-1]
@@ -39,18 +40,29 @@ func (c *Conn) keepHeader() {
 // function has all that was let through, with no gap.
 func (c *Conn) settle(h Host) {
 	switch r := &c.responses; {
+	case c.answers != nil: // it has been frozen since the first
 	case c.view.ServerDone:
 		c.Phase = Doomed // no reply can follow a FIN
-	case c.view.Acked != c.Next, r.trust != blind && r.heard != c.view.Received:
-	case h.Freeze(c.view.Received):
-		c.Phase = Frozen
+		return
+	case c.view.Acked != c.Next, r.trust != blind && r.heard != c.view.Received, !h.Freeze(c.view.Received):
+		return
+	}
+	if c.Phase = Frozen; c.answer(h) {
+		c.Phase = Following
 	}
 }
 
+// Position is the first byte of the function's, and of the server's, that has not arrived.
+type Position struct{ Function, Server uint32 }
+
 // Takeover is where a frozen connection stands.
 type Takeover struct {
-	// Function and Server are the first bytes of each that the other has not had.
-	Function, Server uint32
+	// Position is the function's, and AtServer the server's. They differ by the requests
+	// that were answered, and their answers.
+	Position
+	AtServer Position
+	// Unreceived is the rest of the last answer, which belongs at Server.
+	Unreceived []byte
 	// Header is that of a held segment, and Clock the function's latest timestamp.
 	Header packet.Segment
 	Clock  uint32
@@ -68,7 +80,7 @@ func (c *Conn) Takeover() Takeover {
 		Opaque:      c.flags&opaque != 0,
 		Unsure:      r.trust != sure && c.flags&established != 0,
 		Body:        c.body,
-		Refusal:     c.refusal,
+		Decided:     c.decided,
 	}
 	if r.trust == sure {
 		resume.Response = r.scanner
@@ -76,7 +88,12 @@ func (c *Conn) Takeover() Takeover {
 			resume.Open = append(resume.Open, r.asked(n))
 		}
 	}
-	return Takeover{Function: c.Next, Server: c.view.Received, Header: c.header, Clock: c.clock, Resume: resume}
+	at := Position{c.Next, c.view.Received}
+	t := Takeover{Position: at, AtServer: at, Header: c.header, Clock: c.clock, Resume: resume}
+	if c.answers != nil {
+		t.AtServer, t.Unreceived = c.answers.atServer, c.answers.unreceived(at.Server)
+	}
+	return t
 }
 
 // Backlog returns the segments of each end that have come since the last call, and

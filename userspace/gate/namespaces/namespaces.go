@@ -65,10 +65,11 @@ type Namespace struct {
 	cookie uint64
 
 	// These belong to Set.mu.
-	inode   uint64 // 0 until it is open
-	users   int
-	used    time.Time
-	failure *failure // non-nil while the kernel lets its connections past
+	inode    uint64 // 0 until it is open
+	users    int
+	used     time.Time
+	failure  *failure // non-nil while the kernel lets its connections past
+	relaying bool     // it is ready for takeovers, and is not being let go
 
 	damaged atomic.Bool
 	sockets atomic.Pointer[inject.Sockets] // non-nil while it is prepared
@@ -214,8 +215,27 @@ func (s *Set) install(n *Namespace, function string, open func() (*netns.Namespa
 // Handle returns the open namespace, which is valid until Release.
 func (n *Namespace) Handle() *netns.Namespace { return n.ns }
 
-// AllowRelays readies the namespace for takeovers.
-func (n *Namespace) AllowRelays() error { return n.hooks.AllowRelays() }
+// AllowRelays readies a namespace that is held for takeovers.
+func (s *Set) AllowRelays(n *Namespace) error {
+	err := n.hooks.AllowRelays()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n.relaying = err == nil
+	return err
+}
+
+// HoldIfRelaying is Hold for a namespace that is ready for takeovers. It never waits.
+func (s *Set) HoldIfRelaying(cookie uint64) *Namespace {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := s.all[cookie]
+	if n == nil || !n.relaying {
+		return nil
+	}
+	n.users++
+	n.used = time.Now()
+	return n
+}
 
 func (s *Set) use(cookie uint64) *Namespace {
 	s.mu.Lock()
@@ -359,6 +379,7 @@ func (s *Set) retire(n *Namespace, unwanted func() bool) {
 	defer n.mu.Unlock()
 	s.mu.Lock()
 	keep := n.retired || !unwanted()
+	n.relaying = n.relaying && keep
 	s.mu.Unlock()
 	if keep {
 		return

@@ -1,6 +1,9 @@
 package packet
 
-import "net/netip"
+import (
+	"bytes"
+	"net/netip"
+)
 
 // Flags are those of a TCP header.
 type Flags byte
@@ -29,35 +32,71 @@ func (s *Segment) Opens() bool { return Flags(s.frame[s.transport+flagsAt])&syn 
 // Resets reports whether the segment is a reset.
 func (s *Segment) Resets() bool { return Flags(s.frame[s.transport+flagsAt])&RST != 0 }
 
+// Fields are what a forged segment says in its headers.
+type Fields struct {
+	Src, Dst netip.AddrPort
+	Seq, Ack uint32
+	Flags    Flags
+	Window   uint16
+	// Stamped gives it the timestamps Clock and Echo.
+	Stamped     bool
+	Clock, Echo uint32
+}
+
+// Forge appends a segment to a link header, which may be empty. Its lengths and checksums
+// are filled in when it is written out.
+func Forge(link []byte, f Fields, payload []byte) Segment {
+	const dontFragment, stampsSize = 0x40, 12
+	s := Segment{Seq: f.Seq, FIN: f.Flags&FIN != 0, network: len(link)}
+	var frame []byte
+	if f.Src.Addr().Is4() {
+		src, dst := f.Src.Addr().As4(), f.Dst.Addr().As4()
+		frame = append(link, 4<<4|ipv4Size/4, 0, 0, 0, 0, 0, dontFragment, 0, hopLimit, protocolTCP, 0, 0)
+		frame = append(append(frame, src[:]...), dst[:]...)
+	} else {
+		src, dst := f.Src.Addr().As16(), f.Dst.Addr().As16()
+		frame = append(link, 6<<4, 0, 0, 0, 0, 0, protocolTCP, hopLimit)
+		frame = append(append(frame, src[:]...), dst[:]...)
+	}
+	s.transport, s.payload = len(frame), len(frame)+tcpSize
+	if f.Stamped {
+		s.payload += stampsSize
+	}
+	frame = be.AppendUint16(be.AppendUint16(frame, f.Src.Port()), f.Dst.Port())
+	frame = be.AppendUint32(be.AppendUint32(frame, f.Seq), f.Ack)
+	frame = be.AppendUint16(append(frame, byte((s.payload-s.transport)/4<<4), byte(f.Flags)), f.Window)
+	frame = be.AppendUint32(frame, 0)
+	if f.Stamped {
+		frame = be.AppendUint32(be.AppendUint32(append(frame, optionNop, optionNop, optionTimestamp, 10), f.Clock), f.Echo)
+	}
+	s.frame = append(frame, payload...)
+	return s
+}
+
+// AppendLinkBack appends the link header of a segment that goes the other way.
+func (s *Segment) AppendLinkBack(dst []byte) []byte {
+	const address = 6 // of Ethernet, whose header is the only kind
+	if link := s.Link(); len(link) >= 2*address {
+		dst = append(append(append(dst, link[address:2*address]...), link[:address]...), link[2*address:]...)
+	}
+	return dst
+}
+
 // Answer returns a segment for the sender of s, as from its peer.
 func (s *Segment) Answer(seq, ack uint32, flags Flags, payload []byte) Segment {
-	var options []byte
+	f := Fields{Seq: seq, Ack: ack, Flags: flags, Window: maxWindow}
+	f.Dst, f.Src = s.Ends()
 	if stamps := s.option(optionTimestamp); len(stamps) == 10 {
-		options = be.AppendUint32([]byte{optionNop, optionNop, optionTimestamp, 10}, be.Uint32(stamps[6:])+clockLead)
-		options = append(options, stamps[2:6]...)
+		f.Stamped, f.Clock, f.Echo = true, be.Uint32(stamps[6:])+clockLead, be.Uint32(stamps[2:])
 	}
-	src, dst := s.Ends()
-	return forge(dst, src, seq, ack, flags, options, payload)
+	return Forge(nil, f, payload)
 }
 
-// Reset returns a reset for the receiver of s, which must expect seq next.
+// Reset returns a reset that goes the way of s, to a receiver that expects seq next.
 func (s *Segment) Reset(seq uint32) Segment {
-	src, dst := s.Ends()
-	return forge(src, dst, seq, 0, RST, nil, nil)
-}
-
-// forge leaves the lengths and checksums to be filled in when the segment is written out.
-func forge(src, dst netip.AddrPort, seq, ack uint32, flags Flags, options, payload []byte) Segment {
-	const dontFragment = 0x40
-	frame := []byte{6 << 4, 0, 0, 0, 0, 0, protocolTCP, hopLimit}
-	if src.Addr().Is4() {
-		frame = []byte{4<<4 | ipv4Size/4, 0, 0, 0, 0, 0, dontFragment, 0, hopLimit, protocolTCP, 0, 0}
-	}
-	frame = append(append(frame, src.Addr().AsSlice()...), dst.Addr().AsSlice()...)
-	transport := len(frame)
-	frame = be.AppendUint16(be.AppendUint16(frame, src.Port()), dst.Port())
-	frame = be.AppendUint32(be.AppendUint32(frame, seq), ack)
-	frame = be.AppendUint16(append(frame, byte((tcpSize+len(options))/4<<4), byte(flags)), maxWindow)
-	frame = append(be.AppendUint32(frame, 0), options...)
-	return Segment{Seq: seq, FIN: flags&FIN != 0, transport: transport, payload: len(frame), frame: append(frame, payload...)}
+	f := Fields{Seq: seq, Flags: RST, Window: maxWindow}
+	f.Src, f.Dst = s.Ends()
+	reset := Forge(bytes.Clone(s.Link()), f, nil)
+	reset.Way = s.Way
+	return reset
 }

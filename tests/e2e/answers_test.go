@@ -1,0 +1,163 @@
+package e2e
+
+import (
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+
+	"egress-guard/tests/rig"
+)
+
+// wireAnswered returns a connection that has had two calls and then a row of refusals, which
+// the gate has answered with no relay. The server has nothing left to repeat. It also returns
+// the trace that is spent.
+//
+// It may take several connections: the first refusal in a namespace brings a takeover, and
+// so does a request that TCP repeats because the machine is slow.
+func (w *wiretap) wireAnswered(f *rig.Function, address string, listener net.Listener) (client, server *wireEnd, spent rig.Trace) {
+	w.t.Helper()
+	rig.Eventually(w.t, "the gate answers on a connection to "+address, func() bool {
+		if client != nil {
+			closeEach([]*wireEnd{client, server})
+		}
+		client, server = wire(w.t, f, address, listener)
+		rig.Check(w.t, errors.Join(client.SetKeepAlive(false), server.SetKeepAlive(false))) // a probe would bring the takeover
+		spent = rig.NewTrace()
+		client.call(server, spent)
+		client.call(server, spent)
+		for _, request := range []string{tracedGet(spent), tracedRequest("POST", spent, "Content-Length: 3\r\n") + "pay", tracedGet(spent)} {
+			client.send(request)
+			rig.Equal(w.t, "the refusal announces a close", client.wantStatus(http.StatusTooManyRequests), false)
+		}
+		return rig.Unacknowledged(w.t, server) == 0 && w.agent.Answers(client)
+	})
+	return client, server, spent
+}
+
+func (w *wiretap) connectAnswered() (client, server *wireEnd, spent rig.Trace) {
+	w.t.Helper()
+	return w.wireAnswered(w.function, w.remote.Addr(wiretapPort), w.listener)
+}
+
+func TestAConnectionThatTheGateAnswersEndsAsAnyOther(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	for _, functionEnds := range []bool{true, false} {
+		for linger, want := range map[int]error{-1: io.EOF, 0: syscall.ECONNRESET} {
+			closing, other, _ := w.connectAnswered()
+			if !functionEnds {
+				closing, other = other, closing
+			}
+			rig.Check(t, closing.SetLinger(linger))
+			closing.Close()
+			other.wantEnd(want)
+			other.Close()
+		}
+	}
+	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
+	rig.Await(t, "slots in use", w.agent.UsedSlots, 0)
+}
+
+func TestTheProxyGoesOnWhereTheGateStopsAnswering(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+
+	w.run("after an answer that was lost", func(t *testing.T, w *wiretap) {
+		client, server, spent := w.connectAnswered()
+		refused := w.agent.Requests("a", "refused")
+		addChain(t, w.function.Host, filterInput, slices.Concat(nftField(expr.PayloadBaseTransportHeader, 0, nftPort(wiretapPort)), nftDrop))
+		client.send(tracedGet(spent))
+		rig.Eventually(t, "the connection is taken over", func() bool { return !w.agent.Answers(client) })
+		firewall, err := nftables.New(nftables.WithNetNSFd(w.function.Host.FD()))
+		rig.Check(t, err)
+		firewall.DelTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "foreign"})
+		rig.Check(t, firewall.Flush())
+
+		client.wantStatus(http.StatusTooManyRequests)
+		client.call(server, rig.NewTrace())
+		rig.Equal(t, "refused", w.agent.Requests("a", "refused"), refused+1)
+	})
+
+	w.run("after a keepalive probe", func(t *testing.T, w *wiretap) {
+		for _, functionProbes := range []bool{true, false} {
+			client, server, spent := w.connectAnswered()
+			prober := map[bool]*wireEnd{true: client, false: server}[functionProbes]
+			rig.Check(t, prober.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second}))
+			rig.Eventually(t, "the connection is taken over", func() bool { return !w.agent.Answers(client) })
+			client.wantRefused(server, spent)
+		}
+	})
+
+	w.run("when the server speaks", func(_ *testing.T, w *wiretap) {
+		client, server, _ := w.connectAnswered()
+		server.say(client, "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\n\r\n"+decoys(5000))
+	})
+
+	w.run("when the function pipelines", func(_ *testing.T, w *wiretap) {
+		client, server, spent := w.connectAnswered()
+		allowed := tracedGet(rig.NewTrace())
+		client.send(tracedGet(spent) + allowed + tracedGet(spent))
+		client.wantStatus(http.StatusTooManyRequests)
+		server.want(allowed)
+		server.say(client, plainOK)
+		client.wantStatus(http.StatusTooManyRequests)
+	})
+
+	w.run("when the policy goes", func(t *testing.T, w *wiretap) {
+		client, server, spent := w.connectAnswered()
+		rig.Check(t, os.Remove(filepath.Join(w.node.PolicyDir, "a.yaml")))
+		api := w.remote.Serve(80, nil)
+		rig.Await(t, "admitted with no policy", func() int { return w.function.Admitted(1, api.URL, spent) }, 1)
+		w.agent.AwaitMetric(0, "egress_guard_policies")
+		client.call(server, spent)
+	})
+}
+
+func TestAConnectionThatTheGateAnswersDrainsLikeARelayedOne(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t, "--drain-timeout", "1h")
+	for _, leave := range []func() *rig.Agent{
+		func() *rig.Agent { return w.node.Launch() },
+		func() *rig.Agent { w.agent.Signal(syscall.SIGTERM); return nil },
+	} {
+		client, server, _ := w.connectAnswered()
+		next := leave()
+		client.wantEnd(io.EOF)
+		server.wantEnd(io.EOF)
+		closeEach([]*wireEnd{client, server})
+		w.agent.Success()
+		if w.agent = next; next != nil {
+			next.AwaitReady()
+		}
+	}
+}
+
+func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	alone, aloneServer, _ := w.connectAnswered()
+	later, laterServer, _ := w.connectAnswered()
+	w.agent.Kill()
+
+	wantReset := func(client, server *wireEnd) {
+		t.Helper()
+		client.renew(server)
+		server.send(decoys(5000)) // its end lies where the function expects its next bytes
+		client.send(tracedGet(rig.NewTrace()))
+		client.wantEnd(syscall.ECONNRESET)
+		wantNothingArrived(t, server)
+	}
+	wantReset(alone, aloneServer)
+	w.agent = w.node.Start()
+	wantReset(later, laterServer)
+}
