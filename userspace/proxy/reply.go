@@ -181,12 +181,13 @@ func (s *session) sendReply() error {
 
 func (r *reply) appendTo(b []byte) []byte {
 	// The body is made first, because the head gives its length.
-	var room [512]byte
-	body := r.appendBody(room[:0])
-	if b = r.appendHead(b, len(body)); r.noBody {
-		return b
+	start := len(b)
+	b = r.appendBody(b)
+	head := len(b)
+	if b = r.appendHead(b, head-start); !r.noBody {
+		b = append(b, b[start:head]...)
 	}
-	return append(b, body...)
+	return slices.Delete(b, start, head)
 }
 
 func (r *reply) appendBody(b []byte) []byte {
