@@ -73,3 +73,18 @@ func TestPlacesPassToTheProxyInATakeover(t *testing.T) {
 	late := held()
 	f.resume(Resume{CatchUp: late.ReturnAll}).roundTrip()
 }
+
+func TestACallThatWasAllowedBeforeATakeoverIsSentAndKeepsItsPlace(t *testing.T) {
+	f := onePlace(t)
+	d := f.caller.DecideRequest([]byte("http://example.test/"), [16]byte{}, header.Fields{})
+	var places decide.Places
+	places.Add(d.Place)
+	d.Place = decide.Place{}
+	w, other := f.resume(Resume{Established: true, Decided: &d, Places: places}), f.connect()
+	w.ask(get("/"))
+	other.client.send(get("/"))
+	other.client.wantStatus(429)
+	w.tell(okReply)
+	other.roundTrip()
+	f.wantCharged(2, 1)
+}

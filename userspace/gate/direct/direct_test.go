@@ -24,6 +24,7 @@ type story struct {
 	t            *testing.T
 	sent, heard  uint32 // the next byte of the function's, and of the server's
 	slow, noRoom bool
+	mayAnswer    bool
 
 	charges, released int
 	counts            []decide.Protocol
@@ -48,8 +49,14 @@ func (s *story) Count(p decide.Protocol)     { s.counts = append(s.counts, p) }
 func (s *story) Release(part packet.Segment) { s.released += len(part.Payload()) }
 func (s *story) Keep(int) bool               { return !s.noRoom }
 func (s *story) Freeze(seq uint32) bool      { return seq == s.heard }
-func (s *story) Answer(Answer) bool          { return false }
 func (s *story) Thaw()                       {}
+
+func (s *story) Answer(a Answer) bool {
+	if s.mayAnswer {
+		s.heard = a.Seq + uint32(len(a.Text))
+	}
+	return s.mayAnswer
+}
 
 // now returns the view of a function whose released bytes have all arrived.
 func (s *story) now() View {

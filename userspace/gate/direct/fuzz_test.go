@@ -19,8 +19,8 @@ func (w witness) Release(s packet.Segment) {
 	if !bytes.HasPrefix(w.stream[s.Seq-w.first:], s.Payload()) {
 		w.t.Fatalf("%q is released at %d", s.Payload(), s.Seq-w.first)
 	}
-	if len(s.Payload()) > 0 && packet.After(s.End(), w.Next) && w.Phase != Free && w.Phase != Lost {
-		w.t.Fatalf("bytes up to %d are released, and Next is %d", s.End(), w.Next)
+	if len(s.Payload()) > 0 && packet.After(s.End(), w.Limit()) && w.Phase != Free && w.Phase != Lost {
+		w.t.Fatalf("bytes up to %d are released, and the limit is %d", s.End(), w.Limit())
 	}
 }
 
@@ -29,6 +29,7 @@ func (w witness) Release(s packet.Segment) {
 func FuzzEvents(f *testing.F) {
 	f.Add([]byte(get+get+refused), []byte(ok+ok), []byte{0, 0, 40, 1, 0, 60, 0, 30, 200, 2, 0, 0}, false)
 	f.Add([]byte("PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\nz"), []byte(ok), []byte{0xc0, 0, 48, 4, 0, 0, 0, 9, 99}, true)
+	f.Add([]byte(refused+refused+get), []byte(ok), []byte{0x10, 0, byte(len(refused)), 0x10, 0, byte(2 * len(refused)), 3, 0, 9}, false)
 	f.Add([]byte(preface), []byte(settings), []byte{3, 0, 9, 0, 0, 5, 5, 0, 0}, false)
 	f.Fuzz(func(t *testing.T, function, server, events []byte, adopt bool) {
 		s := begin(t, Start)
@@ -42,7 +43,7 @@ func FuzzEvents(f *testing.F) {
 				from := min(offset, len(stream))
 				return parse(frame(first+uint32(from), s.Next, 0, stream[from:min(from+size, len(stream))], kind&0x20 != 0), 0)
 			}
-			s.slow, s.noRoom = kind&0x80 != 0, kind&0x40 != 0
+			s.slow, s.noRoom, s.mayAnswer = kind&0x80 != 0, kind&0x40 != 0, kind&0x10 != 0
 			view, next, phase := s.now(), s.Next, s.Phase
 			switch kind & 7 {
 			case 0:
