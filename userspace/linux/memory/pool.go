@@ -13,12 +13,16 @@ import (
 // for accounts that hold at most half as much as the biggest. While any of that is in
 // use the pool is crowded, and its owner should make the biggest give some back. So a
 // small holder finds room even if the big ones never let go by themselves.
+//
+// Two rules keep that room from being used up. Bytes that could not be refused do not
+// count against it. And an account must leave half as much of it as it holds.
 type Pool struct {
 	crowded chan struct{}
 
 	mu      sync.Mutex
 	size    int
 	total   int
+	forced  int // of the excess, the bytes that could not be refused
 	holders map[*Account]struct{}
 }
 
@@ -49,7 +53,8 @@ func (p *Pool) Size() int {
 func (p *Pool) Take(a *Account, bytes int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.excess()+bytes > 0 && (p.total+bytes > p.size || a.held+bytes > p.biggest()/2) {
+	room := p.size - (p.total - p.forced)
+	if p.excess()+bytes > 0 && (bytes+a.held/2 > room || a.held+bytes > p.biggest()/2) {
 		return false
 	}
 	p.add(a, bytes)
@@ -61,6 +66,7 @@ func (p *Pool) Take(a *Account, bytes int) bool {
 func (p *Pool) Add(a *Account, bytes int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.forced += max(bytes, 0)
 	p.add(a, bytes)
 }
 
@@ -97,6 +103,7 @@ func (p *Pool) add(a *Account, bytes int) {
 	}
 	a.held += bytes
 	p.total += bytes
+	p.forced = max(0, min(p.forced, p.excess()))
 	if a.held == 0 {
 		delete(p.holders, a)
 	}

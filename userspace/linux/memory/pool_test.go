@@ -28,3 +28,20 @@ func TestTheBiggestHolderIsRefusedFirst(t *testing.T) {
 	p.Add(&big, -400)
 	take("once the big one has let go", &middling, 300, true)
 }
+
+func TestTheSmallestHolderFindsRoomWhateverTheOthersDo(t *testing.T) {
+	p := NewPool()
+	p.Resize(8000)
+	var big, small Account
+	p.Add(&big, 20_000) // as when a flood's socket queues are measured
+	taken := 0
+	for range 10 {
+		middling := new(Account)
+		for p.Add(middling, 200); p.Take(middling, 10); {
+			taken += 10
+		}
+	}
+	if taken == 0 || !p.Take(&small, 100) || taken+100 > 1000 {
+		t.Errorf("the middling ones took %d of the last 1000 bytes, and the small one has %d", taken, p.Held(&small))
+	}
+}
