@@ -232,7 +232,8 @@ func TestStoreOutlivesTheMasterThatItsURLNames(t *testing.T) {
 		replica.do("CLUSTER", "MEET", host.IP.String(), strconv.Itoa(r.port))
 	}
 	id := masters[0].text("CLUSTER", "MYID")
-	rig.Eventually(t, "the replica has met its master", func() bool { return strings.Contains(replica.text("CLUSTER", "NODES"), id) })
+	// It learns a master's slots some time after its name, and can take over only those that it knows.
+	rig.Eventually(t, "the replica knows all slots", func() bool { return strings.Contains(replica.text("CLUSTER", "INFO"), "cluster_state:ok") })
 	replica.do("CLUSTER", "REPLICATE", id)
 	rig.Eventually(t, "the replica is in step", func() bool { return strings.Contains(masters[0].text("INFO"), "state=online") })
 	nodes := openStores(t, host, store.Options{URL: masters[0].url()})
