@@ -3,6 +3,7 @@ package proxy
 import (
 	"net"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -130,13 +131,15 @@ func (c *conn) countOpaque() {
 // The server's side ends first. A client that has seen the close may use its port
 // again at once, and a server that still has the old connection drops that SYN.
 func (c *conn) hangUp(client, upstream *stream.Leg) {
-	impatient := closeAfter(c.proxy.closingTime, &c.Upstream)
-	_ = upstream.CloseWrite()
-	discard(&c.Upstream)
-	impatient.Stop()
-	_ = c.Upstream.Close()
-
-	_ = client.CloseWrite()
+	var closing sync.WaitGroup
+	defer closing.Wait()
+	closing.Go(func() {
+		defer closeAfter(c.proxy.closingTime, &c.Upstream).Stop()
+		_ = upstream.CloseWrite()
+		discard(&c.Upstream)
+		_ = c.Upstream.Close()
+		_ = client.CloseWrite()
+	})
 	defer closeAfter(lingerTime, &c.Client).Stop()
 	client.Forget()
 	discard(&c.Client)
