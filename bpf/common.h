@@ -9,7 +9,7 @@
 #include <bpf/bpf_helpers.h>
 
 // The priorities of an arrival that the agent sends on, and of an answer that it gives in a
-// server's place. Setting them takes CAP_NET_ADMIN.
+// server's place. Setting them takes CAP_NET_ADMIN or CAP_NET_RAW.
 #define PRIORITY_RELEASED 0x65670001
 #define PRIORITY_ANSWER 0x65670002
 

@@ -24,7 +24,7 @@ static __always_inline int hold(struct __sk_buff *skb, const struct connection *
 	if (!report(skb, c, p, held ? RECORD_HELD : RECORD_ACK, p->payload + (held ? p->end - p->seq : 0), true) && held)
 		tally(c->slot->function, TALLY_RING_FULL);
 	if (answered && p->flags & TCP_RST)
-		end_slot(c->flow, c->slot); // no later packet would
+		end_slot(c->flow, c->slot); // this is the socket's last packet
 	// A redirect to no interface frees the packet, and TCP takes it as sent. TCX has no
 	// verdict that does this.
 	return held ? bpf_redirect(0, 0) : TC_ACT_UNSPEC;

@@ -119,7 +119,7 @@ static __always_inline int on_response(struct __sk_buff *skb, struct connection 
 			length = MAX_FRAME;
 	}
 
-	// Nobody is going to take it over, and the next agent finds out what it has missed.
+	// With no agent, nobody is going to take it over. The next one finds out what it has missed.
 	if (!agent_alive())
 		return kind == RECORD_COPY || end_holding(slot, MODE_LOST) ? ALLOW : REFUSE;
 	// If there is no room for a copy, the server is made to slow down, and to repeat it.

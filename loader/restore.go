@@ -100,8 +100,8 @@ func (s State) RestoreAll(keep func(cookie uint64) bool) error {
 
 // Clear removes the pins, and restores every namespace.
 func (s State) Clear() error {
-	// The pins go first, so that nothing is held in a namespace that is half restored.
-	if err := errors.Join(s.unmount(), s.RestoreAll(func(uint64) bool { return false })); err != nil {
+	// The pins go before the namespaces, so that nothing is held in one that is half restored.
+	if err := errors.Join(s.ResetStranded(), s.unmount(), s.RestoreAll(func(uint64) bool { return false })); err != nil {
 		return err
 	}
 	disk.State.Flush()

@@ -14,6 +14,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
@@ -39,9 +40,19 @@ func (w *wiretap) wireAnswered(f *rig.Function, address string, listener net.Lis
 			client.send(request)
 			rig.Equal(w.t, "the refusal announces a close", client.wantStatus(http.StatusTooManyRequests), false)
 		}
+		client.acknowledge()
 		return rig.Unacknowledged(w.t, server) == 0 && w.agent.Answers(client)
 	})
 	return client, server, spent
+}
+
+// acknowledge sends the acknowledgement that TCP has put off, if there is one.
+func (e *wireEnd) acknowledge() {
+	e.t.Helper()
+	raw, err := e.SyscallConn()
+	rig.Check(e.t, err)
+	rig.Check(e.t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) }))
+	rig.Check(e.t, err)
 }
 
 func (w *wiretap) connectAnswered() (client, server *wireEnd, spent rig.Trace) {
@@ -98,6 +109,15 @@ func TestTheProxyGoesOnWhereTheGateStopsAnswering(t *testing.T) {
 		}
 	})
 
+	w.run("after a reset that connection tracking has hidden", func(t *testing.T, w *wiretap) {
+		f := w.node.Container("/fn/a")
+		addChain(t, f.Host, filterInput, slices.Concat(nftState(expr.CtStateBitINVALID), nftDrop))
+		client, server, _ := w.wireAnswered(f, w.remote.Addr(wiretapPort), w.listener)
+		rig.Check(t, server.SetLinger(0))
+		server.Close()
+		client.wantEnd(syscall.ECONNRESET)
+	})
+
 	w.run("when the server speaks", func(_ *testing.T, w *wiretap) {
 		client, server, _ := w.connectAnswered()
 		server.say(client, "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\n\r\n"+decoys(5000))
@@ -132,6 +152,7 @@ func TestAConnectionThatTheGateAnswersDrainsLikeARelayedOne(t *testing.T) {
 	} {
 		client, server, _ := w.connectAnswered()
 		next := leave()
+		client.renew(server)
 		client.wantEnd(io.EOF)
 		server.wantEnd(io.EOF)
 		closeEach([]*wireEnd{client, server})
@@ -145,19 +166,28 @@ func TestAConnectionThatTheGateAnswersDrainsLikeARelayedOne(t *testing.T) {
 func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 	t.Parallel()
 	w := newWiretap(t)
-	alone, aloneServer, _ := w.connectAnswered()
-	later, laterServer, _ := w.connectAnswered()
-	w.agent.Kill()
-
-	wantReset := func(client, server *wireEnd) {
+	// It may be reset at any moment after the crash, so a write may meet that first.
+	wantReset := func(client, server *wireEnd, written error) {
 		t.Helper()
 		client.renew(server)
-		server.send(decoys(5000)) // its end lies where the function expects its next bytes
-		client.send(tracedGet(rig.NewTrace()))
-		client.wantEnd(syscall.ECONNRESET)
+		got, read := client.in.Peek(1)
+		if err := errors.Join(written, read); len(got) > 0 || !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.ECONNABORTED) {
+			t.Errorf("the function read %q, and met: %v", got, err)
+		}
 		wantNothingArrived(t, server)
 	}
-	wantReset(alone, aloneServer)
+
+	used, usedServer, _ := w.connectAnswered()
+	idle, idleServer, _ := w.connectAnswered()
+	w.agent.Kill()
+	io.WriteString(usedServer, decoys(5000)) // its end lies where the function expects its next bytes
+	_, err := io.WriteString(used, tracedGet(rig.NewTrace()))
+	wantReset(used, usedServer, err)
 	w.agent = w.node.Start()
-	wantReset(later, laterServer)
+	wantReset(idle, idleServer, nil)
+
+	idle, idleServer, _ = w.connectAnswered()
+	w.agent.Kill()
+	w.node.CLI("uninstall")
+	wantReset(idle, idleServer, nil)
 }

@@ -170,6 +170,8 @@ func (a *agent) start(ctx context.Context, previous *upgrade.Predecessor) error 
 		if err := a.dismiss(previous); err != nil {
 			return err
 		}
+	} else if err := a.state.ResetStranded(); err != nil {
+		a.Logger.Warn("cannot reset the connections that an earlier agent has answered on", "error", err)
 	}
 	a.loadOrders()
 	// The predecessor has stopped reading the ring. What was held since waits there.

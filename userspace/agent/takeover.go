@@ -29,7 +29,10 @@ func (a *agent) standing() upgrade.Standing {
 }
 
 // Pause implements [upgrade.Owner].
-func (a *agent) Pause() { a.gate.Own(false) }
+func (a *agent) Pause() {
+	a.gate.Own(false)
+	a.gate.StopAnswering() // a successor that dies would have the kernel reset those connections
+}
 
 // Resume implements [upgrade.Owner]. The successor may have replaced the
 // kernel's programs, so this agent puts its own back.
@@ -38,6 +41,7 @@ func (a *agent) Resume() {
 		a.fail(err)
 	}
 	a.gate.Own(true)
+	a.gate.ResumeAnswering()
 	select {
 	case <-a.alone:
 		a.clearLeftovers()

@@ -19,13 +19,14 @@ type standIn struct {
 	lease     *functions.Lease
 	namespace *namespaces.Namespace
 	counted   bool // standInCost is in the function's memory
+	swept     bool // there has been a sweep since the last answer
 }
 
 // Answer implements [direct.Host].
 func (c *connection) Answer(a direct.Answer) bool {
 	g, tcp := c.gate, &c.latest.TCP
 	fits := len(a.Text) <= int(min(uint32(tcp.MSS), tcp.ReceiveWindow))
-	if !g.answers || !fits || c.standIn.lease == nil && !c.beginStandingIn() {
+	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn() {
 		return false
 	}
 
@@ -41,7 +42,7 @@ func (c *connection) Answer(a direct.Answer) bool {
 		Src: server, Dst: function, Seq: a.Seq, Ack: a.Ack, Flags: packet.ACK | packet.PSH,
 		Window: uint16(tcp.SendWindow >> tcp.SendScale), Stamped: stamped, Clock: tcp.ServerClock, Echo: a.Clock,
 	}, a.Text)
-	s.Way = way
+	s.Way, c.standIn.swept = way, false
 	g.batch.Transmit(c.sockets, &s)
 	return true
 }
@@ -81,18 +82,37 @@ func (g *Gate) endStandingIn(c *connection) {
 // StopAnswering has the proxy take over each connection that the gate answers, since
 // no other agent could go on with it. The ring is read meanwhile.
 func (g *Gate) StopAnswering() {
-	for g.giveUpAnswering() {
+	g.mu.Lock()
+	g.unanswering++
+	g.mu.Unlock()
+	for g.giveUpAnswering(func(*standIn) bool { return true }) {
 		time.Sleep(time.Millisecond)
 	}
 }
 
-// giveUpAnswering reports whether any connection has yet to be taken over.
-func (g *Gate) giveUpAnswering() (left bool) {
+// ResumeAnswering undoes one StopAnswering.
+func (g *Gate) ResumeAnswering() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.answers = false
+	g.unanswering--
+}
+
+// sweepStandIns has the proxy take over the connections that have had no answer since the
+// last sweep. A relay watches an idle server better: connection tracking may hide its reset
+// from the gate, because the function has acknowledged more than the server has sent.
+func (g *Gate) sweepStandIns() {
+	g.giveUpAnswering(func(s *standIn) (idle bool) {
+		idle, s.swept = s.swept, true
+		return idle
+	})
+}
+
+// giveUpAnswering reports whether any of the chosen connections has yet to be taken over.
+func (g *Gate) giveUpAnswering(chosen func(*standIn) bool) (left bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	for _, c := range g.busy {
-		if c.slot.Mode() != loader.Answered {
+		if c.slot.Mode() != loader.Answered || !chosen(&c.standIn) {
 			continue
 		}
 		left = true

@@ -12,7 +12,8 @@
 // takeover. An errand takes the gate's lock to report back.
 //
 // A connection's state is in its slot in the kernel, and the gate keeps nothing of
-// one that is idle. So whichever agent reads the ring next goes on with them all.
+// one that is idle. So whichever agent reads the ring next goes on with them all. Only a
+// connection that has had an answer or a takeover belongs to one agent.
 package gate
 
 import (
@@ -74,19 +75,19 @@ type Gate struct {
 	yield       sync.Once
 
 	// mu is held to read the ring, and to use a slot or anything below.
-	mu       lock
-	records  *loader.Records
-	lines    lines
-	reads    bool                   // the ring and the slots are this agent's
-	answers  bool                   // it may answer in a server's place
-	busy     map[uint32]*connection // by slot
-	awaiting map[uint32]awaiting    // by slot, of those that are not busy
-	spare    *connection            // reused for each record of a connection that is not busy
-	detours  map[source]*detour
-	waiting  map[uint64]int // first packets that are being admitted, by cgroup
-	batch    inject.Batch
-	url      []byte
-	frame    [2 << 10]byte // for an answer
+	mu          lock
+	records     *loader.Records
+	lines       lines
+	reads       bool                   // the ring and the slots are this agent's
+	unanswering int                    // calls of StopAnswering that are in force
+	busy        map[uint32]*connection // by slot
+	awaiting    map[uint32]awaiting    // by slot, of those that are not busy
+	spare       *connection            // reused for each record of a connection that is not busy
+	detours     map[source]*detour
+	waiting     map[uint64]int // first packets that are being admitted, by cgroup
+	batch       inject.Batch
+	url         []byte
+	frame       [2 << 10]byte // for an answer
 }
 
 // New prepares the agent's own namespace, and all in which a function runs. It
@@ -126,7 +127,7 @@ func (g *Gate) Start(fail func(error)) {
 	var ctx context.Context
 	ctx, g.stopReading = context.WithCancel(context.Background())
 	g.mu.Lock()
-	g.reads, g.answers = true, true
+	g.reads = true
 	g.mu.Unlock()
 	g.started.Store(true)
 	g.reading.Go(func() {

@@ -25,6 +25,7 @@ func (g *Gate) sweepSlots(ctx context.Context) {
 		}
 		g.catchUp() // records that are in no hurry have woken nobody
 		g.sweepPlaces()
+		g.sweepStandIns()
 		dead, err := g.deadSlots()
 		for index, socket := range dead {
 			if suspects[index] == socket {

@@ -45,7 +45,7 @@ func (g *Gate) takeOver(c *connection, lease *functions.Lease, t direct.Takeover
 	if lease == nil {
 		mode := loader.Lost // no policy selects it any more, so it may pass
 		if t.Resume.Decided != nil {
-			mode = loader.Doomed // what was counted as refused must not pass
+			mode = loader.Doomed // what was refused must not pass
 		}
 		g.abandon(c, mode)
 		return
@@ -169,11 +169,15 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 	if stale { // after a stall it may be direct and well, and a relay would reset it
 		return nil, errLetGo
 	}
-	if err = g.relays.connect(relay); err == nil && len(t.Unreceived) > 0 {
-		// This must come before the socket meets an acknowledgement of it.
-		_, err = relay.client.Write(t.Unreceived)
+	if err := g.relays.connect(relay); err != nil || t.Position == t.AtServer {
+		return relay, err
 	}
-	return relay, err
+	// The gate has answered. The rest of that must be written before the socket meets its
+	// acknowledgement. The probe finds out whether the server has reset the connection meanwhile.
+	if _, err := relay.client.Write(t.Unreceived); err != nil {
+		return relay, err
+	}
+	return relay, withDescriptor(relay.upstream, repair.Probe)
 }
 
 // describeEnds returns the socket that stands in for the server, and the one that

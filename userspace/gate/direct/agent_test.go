@@ -17,6 +17,7 @@ type agent struct {
 	awaited    *decide.Decision
 	takeover   *Takeover
 	successors int
+	kept       int
 	caller     *decide.Caller
 	parked     decide.Places // while conn is nil
 
@@ -58,6 +59,7 @@ func (w *world) commit() {
 	c := w.conn
 	w.noteGuess(c)
 	w.checkPlaces(c)
+	w.require(!w.standsIn || c.Phase != Following || w.kept == 0, "%d bytes are kept between two requests", w.kept)
 	w.next, w.needs, w.notes, w.begin = c.Limit(), c.Needs(), c.Notes(), nil
 	switch {
 	case c.Phase > Frozen:
@@ -66,7 +68,7 @@ func (w *world) commit() {
 	case c.Phase == Frozen && w.takeover == nil:
 		w.takeover = new(c.Takeover())
 	case !c.Busy():
-		w.conn, w.parked = nil, c.Places.Take()
+		w.conn, w.parked, w.kept = nil, c.Places.Take(), 0
 	}
 	for _, frame := range w.released {
 		w.letOut(w.spanOf(&w.function, &w.server, parse(frame, 0)))
@@ -153,8 +155,11 @@ func (w *world) Answer(a Answer) bool {
 	return true
 }
 
-func (w *world) Keep(int) bool {
-	refused := w.chance(w.noRoom)
+func (w *world) Keep(bytes int) bool {
+	refused := bytes > w.kept && w.chance(w.noRoom)
+	if !refused {
+		w.kept = bytes
+	}
 	w.deprived = w.deprived || refused && w.conn.responses.size() > 0
 	return !refused
 }

@@ -62,6 +62,7 @@ func (c *Conn) answer(h Host) bool {
 	r.heard += uint32(len(text))
 	a.last, a.end = text, r.heard
 	c.answers, c.Next, c.decided, c.held = a, next, nil, backlog{}
+	h.Keep(0)
 	return true
 }
 
@@ -83,15 +84,17 @@ func (c *Conn) sentAfterAnswer(h Host, s packet.Segment) {
 		return
 	}
 	c.clock, _ = s.Timestamp()
-	grew := c.held.add(s, c.Next)
-	if s.FIN && s.End() == c.Next {
-		c.held.addFIN(s)
+	if c.held.add(s, c.Next) {
+		if c.Phase == Gathering {
+			c.Phase = Following
+		}
+		return
 	}
-	onlyAcks := s.Seq == c.Next && s.End() == c.Next && !s.FIN && c.view.Received == c.answers.end
-	switch {
-	case grew && c.Phase == Gathering:
-		c.Phase = Following
-	case !grew && !onlyAcks && c.Phase == Following:
+	if s.Seq == c.Next && s.End() == c.Next && !s.FIN && c.view.Received == c.answers.end {
+		return // it only acknowledges the last answer
+	}
+	c.held.addStale(s, c.Next)
+	if c.Phase == Following {
 		c.beginSettling()
 	}
 }

@@ -38,6 +38,15 @@ func TestOnlyPlainRefusalsAreAnswered(t *testing.T) {
 	}
 }
 
+func TestTheProxyGetsTheProbeThatBringsTheTakeover(t *testing.T) {
+	s := answeredOnce(t)
+	s.Sent(s, parse(frame(s.sent-1, s.heard, 0, nil, false), 0), s.now())
+	s.expect(Frozen, 2)
+	if held, _ := s.Backlog(); len(held) != 1 || held[0].Seq != s.sent-1 {
+		t.Errorf("the proxy gets %+v", held)
+	}
+}
+
 func TestAnAnswerAllocatesNothing(t *testing.T) {
 	s := answeredOnce(t)
 	const runs = 100

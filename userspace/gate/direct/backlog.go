@@ -44,10 +44,11 @@ func (b *backlog) add(s packet.Segment, next uint32) bool {
 	return grows
 }
 
-// addFIN keeps a FIN that follows the bytes before Next.
-func (b *backlog) addFIN(s packet.Segment) {
-	if len(b.segments) == 0 {
-		b.segments, b.seq = []packet.Segment{s.Clone()}, s.End()
+// addStale keeps a segment that brings no new bytes but wants an answer, such as a FIN or
+// a probe, unless something else is held.
+func (b *backlog) addStale(s packet.Segment, next uint32) {
+	if len(b.segments) == 0 && !packet.After(s.End(), next) {
+		b.segments, b.seq = []packet.Segment{s.Clone()}, next
 	}
 }
 

@@ -108,7 +108,7 @@ type Conn struct {
 	answers  *answers         // nil until the first
 	withheld []packet.Segment // the server's, for the proxy
 	header   packet.Segment   // of a held segment, from Deciding or Settling on
-	clock    uint32           // the function's latest timestamp, while Settling
+	clock    uint32           // the function's latest timestamp, while Settling or after an answer
 }
 
 // Start follows a connection from its handshake, given each end's first byte.

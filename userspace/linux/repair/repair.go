@@ -120,6 +120,15 @@ func (e *End) establish(fd int) error {
 	)
 }
 
+// Probe has a socket ask its peer for an acknowledgement. A peer that has lost the
+// connection answers with a reset.
+func Probe(fd int) error {
+	return set(fd,
+		Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON}, Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF},
+		Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1},
+	)
+}
+
 func set(fd int, options ...Option) error {
 	for _, o := range options {
 		if err := unix.SetsockoptInt(fd, o.Level, o.Name, o.Value); err != nil {
