@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
-	"slices"
 	"syscall"
 
 	"github.com/cilium/ebpf"
@@ -15,24 +14,7 @@ import (
 
 // UsedSlots returns how many slots belong to a socket. Unlike the metric of open
 // connections, it also counts those of functions that have gone.
-func (a *Agent) UsedSlots() int {
-	a.t.Helper()
-	return len(a.modes())
-}
-
-// Answers reports whether the gate answers on a function's connection, with no relay.
-func (a *Agent) Answers(conn syscall.Conn) bool {
-	a.t.Helper()
-	raw, err := conn.SyscallConn()
-	Check(a.t, err)
-	var cookie uint64
-	Check(a.t, raw.Control(func(fd uintptr) { cookie, err = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_COOKIE) }))
-	Check(a.t, err)
-	return a.modes()[cookie] == loader.Answered
-}
-
-// modes returns the mode of each slot in use, by its socket's cookie.
-func (a *Agent) modes() map[uint64]loader.Mode {
+func (a *Agent) UsedSlots() (used int) {
 	a.t.Helper()
 	slots := a.openMap("slots")
 	defer slots.Close()
@@ -40,15 +22,30 @@ func (a *Agent) modes() map[uint64]loader.Mode {
 	memory, err := unix.Mmap(slots.FD(), 0, int(slots.MaxEntries())*size, unix.PROT_READ, unix.MAP_SHARED)
 	Check(a.t, err)
 	defer unix.Munmap(memory)
-	const modeAt = 40 // see loader/testdata/pinned.txt
-	modes := map[uint64]loader.Mode{}
-	for slot := range slices.Chunk(memory, size) {
-		// A slot begins with its socket's cookie, which is 0 while it is free.
-		if cookie := binary.NativeEndian.Uint64(slot); cookie != 0 {
-			modes[cookie] = loader.Mode(binary.NativeEndian.Uint32(slot[modeAt:]))
+	// A slot begins with its socket's cookie, which is 0 while it is free.
+	for at := 0; at < len(memory); at += size {
+		if binary.NativeEndian.Uint64(memory[at:]) != 0 {
+			used++
 		}
 	}
-	return modes
+	return used
+}
+
+// Answers reports whether the gate answers on a function's connection, with no relay. It looks
+// only at the socket's first choice of slot, which nearly every socket gets.
+func (a *Agent) Answers(conn syscall.Conn) bool {
+	a.t.Helper()
+	raw, err := conn.SyscallConn()
+	Check(a.t, err)
+	var cookie uint64
+	Check(a.t, raw.Control(func(fd uintptr) { cookie, err = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_COOKIE) }))
+	Check(a.t, err)
+	slots := a.openMap("slots")
+	defer slots.Close()
+	slot, err := slots.LookupBytes(uint32(cookie) % slots.MaxEntries())
+	Check(a.t, err)
+	const modeAt = 40 // see loader/testdata/pinned.txt
+	return binary.NativeEndian.Uint64(slot) == cookie && loader.Mode(binary.NativeEndian.Uint32(slot[modeAt:])) == loader.Answered
 }
 
 // Relays returns how many relayed connections the kernel knows.
