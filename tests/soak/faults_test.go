@@ -154,6 +154,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		w.download(f.Open(w.api.Addr))
 		w.chat(f.Dial(echo))
 		w.spend(f, []string{w.api.URL6, w.api.URL}[i])
+		w.hammer(f, []string{w.api.URL, w.api.URL6}[i])
 	}
 	return w
 }

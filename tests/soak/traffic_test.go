@@ -154,27 +154,47 @@ func expect(r io.Reader, want []byte) error {
 }
 
 // spend takes one trace after another past its budget, with a connection for each call.
-// Unless the agent was down meanwhile, exactly the last call must be refused.
 func (tr *traffic) spend(f *rig.Function, url string) {
 	tr.repeat("new connections to "+url, func() error {
-		before, trace := tr.outages.Load(), rig.NewTrace()
-		for call := range budget + 1 {
-			began := time.Now()
-			reply, err := f.TryGet(url, trace)
-			up, over := before%2 == 0 && tr.outages.Load() == before, call == budget
-			switch {
-			case time.Since(began) > hang:
-				return fmt.Errorf("call %d took %v: %w", call+1, time.Since(began), err)
-			case !up && over && errors.Is(err, syscall.ECONNRESET): // it was relayed, to be refused
-			case err != nil:
-				return fmt.Errorf("call %d: %w", call+1, err)
-			case !up && (reply.Status == http.StatusOK || reply.Status == http.StatusTooManyRequests && over):
-			case over != (reply.Status == http.StatusTooManyRequests) || !over && reply.Status != http.StatusOK:
-				return fmt.Errorf("call %d of a budget of %d got %d %s", call+1, budget, reply.Status, reply.Body)
-			case over:
-				tr.exact.Add(1)
-			}
-		}
-		return nil
+		return tr.spendTrace(1, func(trace rig.Trace) (rig.Reply, error) { return f.TryGet(url, trace) })
 	})
+}
+
+// hammer takes each trace far past its budget on one connection, so that the gate answers.
+func (tr *traffic) hammer(f *rig.Function, url string) {
+	client := f.Client()
+	tr.repeat("rows of refusals from "+url, func() error {
+		defer client.CloseIdleConnections()
+		return tr.spendTrace(10, func(trace rig.Trace) (rig.Reply, error) {
+			time.Sleep(pace)
+			return rig.Fetch(client, url, trace)
+		})
+	})
+}
+
+// spendTrace makes so many more calls than a new trace's budget. Unless the agent was down
+// meanwhile, exactly those must be refused.
+func (tr *traffic) spendTrace(excess int, get func(rig.Trace) (rig.Reply, error)) error {
+	before, trace := tr.outages.Load(), rig.NewTrace()
+	for call := range budget + excess {
+		began := time.Now()
+		reply, err := get(trace)
+		// An agent may die after the store has charged a call, and before it has sent that on.
+		// The next agent then charges the call again.
+		outages := int((tr.outages.Load()+1)/2 - before/2)
+		up, over := outages == 0, call+outages >= budget
+		switch {
+		case time.Since(began) > hang:
+			return fmt.Errorf("call %d took %v: %w", call+1, time.Since(began), err)
+		case !up && over && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ECONNABORTED)): // it was being refused
+		case err != nil:
+			return fmt.Errorf("call %d: %w", call+1, err)
+		case !up && (reply.Status == http.StatusOK || reply.Status == http.StatusTooManyRequests && over):
+		case over != (reply.Status == http.StatusTooManyRequests) || !over && reply.Status != http.StatusOK:
+			return fmt.Errorf("call %d of a budget of %d got %d %s", call+1, budget, reply.Status, reply.Body)
+		case call == budget:
+			tr.exact.Add(1)
+		}
+	}
+	return nil
 }
