@@ -146,13 +146,21 @@ func (s *State) addRouting(nl *netlink.Handle) error {
 			return err
 		}
 		for _, route := range routes {
-			// The kernel adds these by itself, some time after a link comes up.
-			if route.Dst == nil || !route.Dst.IP.IsLinkLocalUnicast() && !route.Dst.IP.IsMulticast() {
+			if !comesLate(route) {
 				s.add("route %v", route)
 			}
 		}
 	}
 	return nil
+}
+
+// comesLate tells the routes that the kernel adds by itself, some time after a
+// link comes up.
+func comesLate(route netlink.Route) bool {
+	if route.Family == unix.AF_INET6 && route.Table == unix.RT_TABLE_LOCAL && route.Protocol == unix.RTPROT_KERNEL {
+		return true
+	}
+	return route.Dst != nil && (route.Dst.IP.IsLinkLocalUnicast() || route.Dst.IP.IsMulticast())
 }
 
 func (s *State) addNftables() error {
