@@ -70,7 +70,7 @@ func (g *Gate) endStandingIn(c *connection) {
 		return
 	}
 	if s.counted {
-		s.lease.Caller.Occupied(-standInCost)
+		s.lease.Caller.Vacate(standInCost)
 	}
 	if s.namespace != nil {
 		g.namespaces.Release(s.namespace)

@@ -57,7 +57,7 @@ func (g *Gate) takeOver(c *connection, lease *functions.Lease, t direct.Takeover
 	}
 	relay, err := g.openRelay(c, lease, &t, r)
 	if err != nil {
-		lease.Caller.Occupied(-proxy.RelayCost)
+		lease.Caller.Vacate(proxy.RelayCost)
 		if errors.Is(err, errNoDescriptors) {
 			lease.Caller.CountLimit(limitDescriptors)
 		} else if !errors.Is(err, errLetGo) {
@@ -90,7 +90,7 @@ func (g *Gate) takeOver(c *connection, lease *functions.Lease, t direct.Takeover
 			g.Serve(relay.client, relay.upstream, r.Asked(), lease.Caller, t.Resume)
 		}
 		g.relays.end(relay)
-		lease.Caller.Occupied(-proxy.RelayCost)
+		lease.Caller.Vacate(proxy.RelayCost)
 		lease.Release()
 		g.mu.Lock()
 		defer g.mu.Unlock()

@@ -39,6 +39,11 @@ func (a *allowance) Release(bytes int) {
 	a.held.Add(-int64(bytes))
 }
 
+func (a *allowance) Vacate(bytes int) {
+	a.Caller.Vacate(bytes)
+	a.held.Add(-int64(bytes))
+}
+
 func (a *allowance) Occupied(bytes int) {
 	a.Caller.Occupied(bytes)
 	a.held.Add(int64(bytes))

@@ -66,7 +66,7 @@ func (c *conn) inspect(client, upstream *stream.Leg, host string, protocols []st
 		c.refuseTLS(client, upstream, alertInternalError)
 		return
 	}
-	defer c.allowance.Occupied(-tlsCost)
+	defer c.allowance.Vacate(tlsCost)
 	if !c.allowance.Reserve(handshakeCost) {
 		c.refuseTLS(client, upstream, alertInternalError)
 		return

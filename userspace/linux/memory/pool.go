@@ -61,13 +61,28 @@ func (p *Pool) Take(a *Account, bytes int) bool {
 	return true
 }
 
-// Add is for bytes that cannot be refused, as they are in use already. If bytes is
-// negative, it gives them back.
-func (p *Pool) Add(a *Account, bytes int) {
+// Return gives back bytes that Take has added.
+func (p *Pool) Return(a *Account, bytes int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.forced += max(bytes, 0)
+	p.add(a, -bytes)
+}
+
+// Force adds bytes that cannot be refused, as they are in use already. A negative number
+// gives such bytes back.
+func (p *Pool) Force(a *Account, bytes int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.forced += bytes
 	p.add(a, bytes)
+}
+
+// Move hands bytes of either kind from one account to another.
+func (p *Pool) Move(from, to *Account, bytes int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.add(to, bytes)
+	p.add(from, -bytes)
 }
 
 // Held returns what an account holds.

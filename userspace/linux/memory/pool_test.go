@@ -1,6 +1,10 @@
 package memory
 
-import "testing"
+import (
+	"testing"
+
+	"pgregory.net/rapid"
+)
 
 func TestTheBiggestHolderIsRefusedFirst(t *testing.T) {
 	p := NewPool()
@@ -25,7 +29,7 @@ func TestTheBiggestHolderIsRefusedFirst(t *testing.T) {
 		t.Errorf("the excess is %d, the biggest holds %d, and %d reports wait", excess, biggest, len(p.Crowded()))
 	}
 	take("past the bound", &small, 1, false)
-	p.Add(&big, -400)
+	p.Return(&big, 400)
 	take("once the big one has let go", &middling, 300, true)
 }
 
@@ -33,15 +37,56 @@ func TestTheSmallestHolderFindsRoomWhateverTheOthersDo(t *testing.T) {
 	p := NewPool()
 	p.Resize(8000)
 	var big, small Account
-	p.Add(&big, 20_000) // as when a flood's socket queues are measured
+	p.Force(&big, 20_000) // as when a flood's socket queues are measured
+	for range 10_000 {    // ordinary calls
+		p.Take(&small, 10)
+		p.Return(&small, p.Held(&small))
+	}
 	taken := 0
 	for range 10 {
 		middling := new(Account)
-		for p.Add(middling, 200); p.Take(middling, 10); {
+		for p.Force(middling, 200); p.Take(middling, 10); {
 			taken += 10
 		}
 	}
 	if taken == 0 || !p.Take(&small, 100) || taken+100 > 1000 {
 		t.Errorf("the middling ones took %d of the last 1000 bytes, and the small one has %d", taken, p.Held(&small))
 	}
+}
+
+func TestWhatIsTakenNeverPassesTheBound(t *testing.T) {
+	rapid.Check(t, func(r *rapid.T) {
+		const size = 8000
+		p := NewPool()
+		p.Resize(size)
+		var big, queues Account
+		p.Take(&big, 7000)
+		accounts, taken := make([]Account, 20), p.Held(&big)
+		anyAccount := rapid.Map(rapid.IntRange(0, len(accounts)-1), func(i int) *Account { return &accounts[i] })
+		r.Repeat(map[string]func(*rapid.T){
+			"all take": func(r *rapid.T) {
+				bytes := rapid.IntRange(10, 100).Draw(r, "bytes")
+				for i := range accounts {
+					if p.Take(&accounts[i], bytes) {
+						taken += bytes
+					}
+				}
+			},
+			"return": func(r *rapid.T) {
+				a := anyAccount.Draw(r, "account")
+				taken -= p.Held(a)
+				p.Return(a, p.Held(a))
+			},
+			"move": func(r *rapid.T) {
+				from := anyAccount.Draw(r, "from")
+				p.Move(from, anyAccount.Draw(r, "to"), p.Held(from))
+			},
+			"measure": func(r *rapid.T) { p.Force(&queues, rapid.IntRange(0, size).Draw(r, "queued")-p.Held(&queues)) },
+			"": func(r *rapid.T) {
+				if excess, _ := p.Excess(); taken > size || excess != taken+p.Held(&queues)-7000 {
+					r.Fatalf("%d bytes are taken and %d queued, and the excess is %d", taken, p.Held(&queues), excess)
+				}
+			},
+		})
+	})
 }
