@@ -82,7 +82,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 		if (mode == MODE_RELAYED)
 			relay = bpf_map_lookup_elem(&relays, &socket);
 		if (!relay || relay->ended)
-			return reset(skb, c.sk, &p);
+			return reset(skb, c.sk, &p, c.slot && c.slot->wishes & WISH_ANSWERED ? c.slot->next : p.seq);
 		follow_next_hop(skb, &p, relay);
 	}
 	return turn(skb, &p, relay, sender);

@@ -87,6 +87,7 @@ enum wish {
 	WISH_ACKS = 1 << 3,     // report the acknowledgements of both ends
 	WISH_GREETING = 1 << 4, // freeze if the server begins with HTTP/2's SETTINGS
 	WISH_MIDWAY = 1 << 5,   // the bytes at `next` are not a new request, so deny spares them
+	WISH_ANSWERED = 1 << 6, // the server has had no byte from `next` on, so it is reset there
 };
 
 // Where the agent finds a connection's state.

@@ -153,19 +153,29 @@ static __always_inline void follow_next_hop(struct __sk_buff *skb, const struct 
 		relay->link = link;
 }
 
-// Turns a packet of the function's into a reset for each end.
-static __always_inline int reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct packet *p)
+// Makes a packet a reset with these numbers. The checksum holds only the pseudo-header
+// so far, and the device adds the rest.
+static __always_inline bool mark_reset(struct __sk_buff *skb, const struct packet *p, __u32 seq, __u32 ack, __u8 flags)
+{
+	__be32 numbers[2] = {bpf_htonl(seq), bpf_htonl(ack)};
+
+	flags |= TCP_RST;
+	return !bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, seq), numbers, sizeof(numbers), 0) &&
+	       !bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, flags), &flags, sizeof(flags), 0);
+}
+
+// Turns a packet of the function's into a reset for each end. The server believes only one
+// that has the sequence number at_server.
+static __always_inline int reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct packet *p, __u32 at_server)
 {
 	__u32 check = p->transport + offsetof(struct tcp_header, check);
 	__be16 old_size = bpf_htons(skb->len - p->transport), size = bpf_htons(p->payload - p->transport);
-	__be32 swapped[2] = {bpf_htonl(p->ack), bpf_htonl(p->seq)};
-	__u8 flags = TCP_RST | TCP_ACK;
 	struct ethhdr link = {};
 	struct tuple to = p->tuple;
 	long failed;
 
 	if (p->flags & TCP_RST)
-		return TC_ACT_UNSPEC;
+		return mark_reset(skb, p, at_server, 0, 0) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 	if (is_ipv4(skb)) {
 		__be16 old_total = bpf_htons(skb->len - p->network), total = bpf_htons(p->payload - p->network);
 
@@ -174,10 +184,8 @@ static __always_inline int reset(struct __sk_buff *skb, struct bpf_sock *sk, con
 	} else {
 		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, payload_len), &size, sizeof(size), 0);
 	}
-	// The checksum holds only the pseudo-header so far, and the device adds the rest.
 	if (failed || bpf_skb_change_tail(skb, p->payload, 0) ||
-	    bpf_l4_csum_replace(skb, check, old_size, size, BPF_F_PSEUDO_HDR | sizeof(size)) ||
-	    bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, flags), &flags, sizeof(flags), 0))
+	    bpf_l4_csum_replace(skb, check, old_size, size, BPF_F_PSEUDO_HDR | sizeof(size)) || !mark_reset(skb, p, at_server, 0, 0))
 		return TC_ACT_SHOT;
 	skb->tc_index = TO_SERVER;
 	bpf_clone_redirect(skb, skb->ifindex, 0);
@@ -190,7 +198,7 @@ static __always_inline int reset(struct __sk_buff *skb, struct bpf_sock *sk, con
 	}
 	to = reversed(&to);
 	if ((p->network && bpf_skb_load_bytes(skb, 0, &link, sizeof(link))) || !rewrite(skb, p, &to) ||
-	    bpf_skb_store_bytes(skb, p->transport + offsetof(struct tcp_header, seq), swapped, sizeof(swapped), 0))
+	    !mark_reset(skb, p, p->ack, p->seq, TCP_ACK))
 		return TC_ACT_SHOT;
 	link = link_back(&link);
 	return deliver(skb, p, &link, skb->ifindex, BPF_F_INGRESS);

@@ -267,6 +267,7 @@ const (
 	gateWishWISH_ACKS     gateWish = 8
 	gateWishWISH_GREETING gateWish = 16
 	gateWishWISH_MIDWAY   gateWish = 32
+	gateWishWISH_ANSWERED gateWish = 64
 )
 
 // Names of all BPF objects in the ELF.

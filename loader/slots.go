@@ -60,7 +60,7 @@ type Position struct {
 
 // Wishes are what the agent asks of the kernel for one connection. bpf/maps.h
 // says what each means.
-type Wishes struct{ Copies, Brief, Prompt, Acks, Greeting, Midway bool }
+type Wishes struct{ Copies, Brief, Prompt, Acks, Greeting, Midway, Answered bool }
 
 // Slot is a connection's place in memory that the agent shares with the kernel.
 // Only the agent that reads the ring may change it, from one goroutine at a time.
@@ -114,6 +114,7 @@ func (s Slot) Save(p Position, w Wishes) {
 	}{
 		{w.Copies, gateWishWISH_COPIES}, {w.Brief, gateWishWISH_BRIEF}, {w.Prompt, gateWishWISH_PROMPT},
 		{w.Acks, gateWishWISH_ACKS}, {w.Greeting, gateWishWISH_GREETING}, {w.Midway, gateWishWISH_MIDWAY},
+		{w.Answered, gateWishWISH_ANSWERED},
 	} {
 		if wish.asked {
 			wishes |= wish.bit

@@ -30,8 +30,10 @@ func (s State) ResetStranded() error {
 	for cookie, ns := range found {
 		errs = append(errs, ns.Do(func() error {
 			all, err := sockets.TCP(sockets.Connected)
-			// What a kernel cannot destroy is left to the programs.
-			sockets.Destroy(slices.DeleteFunc(all, func(s sockets.Socket) bool { return !stranded[cookie][s.Cookie] }))
+			left := sockets.Destroy(slices.DeleteFunc(all, func(s sockets.Socket) bool { return !stranded[cookie][s.Cookie] }))
+			for _, s := range left {
+				err = errors.Join(err, fmt.Errorf("this kernel cannot reset the connection from %s to %s; restart its client", s.Local, s.Remote))
+			}
 			return err
 		}), ns.Close())
 	}

@@ -174,20 +174,32 @@ func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 		if err := errors.Join(written, read); len(got) > 0 || !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.ECONNABORTED) {
 			t.Errorf("the function read %q, and met: %v", got, err)
 		}
-		wantNothingArrived(t, server)
 	}
 
+	spoken, spokenServer, _ := w.connectAnswered()
 	used, usedServer, _ := w.connectAnswered()
+	closed, closedServer, _ := w.connectAnswered()
 	idle, idleServer, _ := w.connectAnswered()
 	w.agent.Kill()
-	io.WriteString(usedServer, decoys(5000)) // its end lies where the function expects its next bytes
-	_, err := io.WriteString(used, tracedGet(rig.NewTrace()))
+	io.WriteString(spokenServer, decoys(5000)) // its end lies where the function expects its next bytes
+	_, err := io.WriteString(spoken, tracedGet(rig.NewTrace()))
+	wantReset(spoken, spokenServer, err)
+	wantNothingArrived(t, spokenServer)
+
+	// These servers only read. One that serves a connection at a time would wait for ever.
+	_, err = io.WriteString(used, tracedGet(rig.NewTrace()))
 	wantReset(used, usedServer, err)
+	usedServer.wantEnd(syscall.ECONNRESET)
+	closed.renew(closedServer)
+	closed.Close()
+	closedServer.wantEnd(syscall.ECONNRESET)
 	w.agent = w.node.Start()
 	wantReset(idle, idleServer, nil)
+	idleServer.wantEnd(syscall.ECONNRESET)
 
 	idle, idleServer, _ = w.connectAnswered()
 	w.agent.Kill()
 	w.node.CLI("uninstall")
 	wantReset(idle, idleServer, nil)
+	idleServer.wantEnd(syscall.ECONNRESET)
 }

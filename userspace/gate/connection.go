@@ -71,6 +71,7 @@ func (g *Gate) commit(c *connection) {
 	needs := c.Needs()
 	c.slot.Save(loader.Position{Next: c.Limit(), Wanted: needs.Wanted, Notes: c.Notes()}, loader.Wishes{
 		Copies: needs.Copies, Brief: needs.Brief, Prompt: needs.Prompt, Acks: needs.Acks, Greeting: needs.Greeting, Midway: needs.Midway,
+		Answered: needs.Answered,
 	})
 
 	switch c.Phase {

@@ -52,6 +52,10 @@ func (g *Gate) dispatch(r *loader.Record, caller *decide.Caller, sockets *inject
 	switch mode := slot.Mode(); {
 	case mode == loader.Answered && c == nil:
 		slot.EndHolding(loader.Doomed) // the agent that answered has died
+		if r.Kind == loader.Held {
+			reset := r.Segment.Reset(slot.Load().Next)
+			g.batch.Transmit(sockets, &reset)
+		}
 		return
 	case mode.Holds():
 	case r.Kind == loader.Held && (mode == loader.Free || mode == loader.Lost || mode == loader.Relayed && c != nil):

@@ -96,6 +96,8 @@ type Needs struct {
 	Greeting bool
 	// Midway says that the bytes at Next do not begin a request.
 	Midway bool
+	// Answered says that the function has gone past Limit, where the server still stands.
+	Answered bool
 }
 
 // Needs returns what the kernel must know before any segment is released.
@@ -110,5 +112,6 @@ func (c *Conn) Needs() Needs {
 		Acks:     c.Phase == Settling,
 		Greeting: silent,
 		Midway:   !c.body.Done() || r.upgrading || r.endless(),
+		Answered: c.answers != nil,
 	}
 }
