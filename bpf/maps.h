@@ -196,7 +196,7 @@ struct end {
 
 // These maps are pinned, and pass from one agent to the next. A map whose layout
 // or meaning changes needs a new name. The TC programs use no others, so that
-// any agent's serve them all.
+// they can be replaced one at a time.
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);

@@ -78,10 +78,16 @@ type needs struct {
 	first    bool
 	ifindex  int // an interface that a function is about to use
 	relaying bool
+	reclaim  bool // the programs on the interfaces may be another agent's
 }
 
 // Repair puts back whatever is missing, and follows the interfaces.
 func (h *Hooks) Repair() error { return h.repairUnless(needs{}, func() bool { return false }) }
+
+// Reclaim is Repair after another agent may have put its programs in place of this one's.
+func (h *Hooks) Reclaim() error {
+	return h.repairUnless(needs{reclaim: true}, func() bool { return false })
+}
 
 func (h *Hooks) repairUnless(need needs, met func() bool) error {
 	h.mu.Lock()
@@ -108,7 +114,7 @@ func (h *Hooks) repair(need needs) error {
 
 	// If one interface refuses the program, only the functions that use it are affected.
 	var attachErr error
-	ready.interfaces, attachErr = h.attachInterfaces(need.ifindex, ready.relaying)
+	ready.interfaces, attachErr = h.attachInterfaces(need, ready.relaying)
 	if ready.interfaces == nil {
 		ready.interfaces, ready.relaying = last.interfaces, last.relaying
 	}

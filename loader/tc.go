@@ -31,7 +31,7 @@ func attachTCX(program *ebpf.Program, at hook) (link.Link, error) {
 
 // attachInterfaces attaches to each interface that lacks a program, and describes
 // those that hold requests. It returns nil if it cannot list them.
-func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, error) {
+func (h *Hooks) attachInterfaces(need needs, relaying bool) (map[int]string, error) {
 	devices, err := listInterfaces()
 	if err != nil {
 		return nil, err
@@ -48,6 +48,8 @@ func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, err
 				errs = append(errs, ignore(fmt.Errorf("attach to %s: %w", device.Attrs().Name, err), unix.ENODEV))
 				return nil, false
 			}
+		} else if need.reclaim {
+			errs = append(errs, h.reclaim(l, device, at))
 		}
 		l, err = h.keepFirst(l, device, at)
 		h.attached[at], errs = l, append(errs, err)
@@ -59,7 +61,7 @@ func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, err
 		// A port of a bridge or a bond needs no program, because packets pass its master
 		// first. An interface with a foreign header is left alone until a function uses it.
 		optional := attrs.MasterIndex != 0 || foreignHeader(device)
-		if _, had := previous[hook{ifindex: attrs.Index}]; had || !optional || attrs.Index == needed {
+		if _, had := previous[hook{ifindex: attrs.Index}]; had || !optional || attrs.Index == need.ifindex {
 			if l, ok := ensure(device, hook{ifindex: attrs.Index}); ok {
 				holding[attrs.Index] = describe(attrs.Name, l)
 			}
@@ -75,6 +77,19 @@ func (h *Hooks) attachInterfaces(needed int, relaying bool) (map[int]string, err
 		closeAll(gone)
 	}
 	return holding, errors.Join(errs...)
+}
+
+// reclaim puts this agent's program in a link, or with none in our filter.
+func (h *Hooks) reclaim(l link.Link, device netlink.Link, at hook) (err error) {
+	if program := h.datapath.tcPrograms().choose(device, at); l == nil {
+		err = h.attachClsact(device, at, program)
+	} else {
+		err = l.Update(program)
+	}
+	if err = ignore(err, unix.ENODEV, unix.ENOLINK); err != nil { // those say that the device has gone
+		return fmt.Errorf("replace the program on %s: %w", device.Attrs().Name, err)
+	}
+	return nil
 }
 
 func describe(name string, l link.Link) string {

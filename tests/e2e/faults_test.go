@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -134,9 +135,16 @@ func TestASuccessorThatWouldGuardLessIsRefused(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach, inspection.Line))
 	a := node.Container("/fn/a")
 	agent := node.Start(inspection.Flags...)
+	wantGuarded(t, a, api.URL) // the first refusal attaches one more program
+	programs := func() rig.State {
+		return slices.DeleteFunc(append(node.Host.State(), a.Host.State()...), func(line string) bool { return !strings.HasPrefix(line, "program ") })
+	}
+	before := programs()
 	wantRefused := func(successor *rig.Agent, why string) {
 		t.Helper()
 		wantFailure(t, successor.Wait(), why)
+		// Another release's programs may not know all that this agent asks of them.
+		rig.Await(t, "the programs that the successor has left", func() string { return before.Changes(programs()) }, "")
 		wantGuarded(t, a, api.URL)
 		node.CLI("status")
 	}

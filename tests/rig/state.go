@@ -122,6 +122,9 @@ func (s *State) addLinks(nl *netlink.Handle) error {
 			}
 			for _, filter := range filters {
 				s.add("filter %s %v on %s", filter.Type(), filter.Attrs(), name)
+				if f, ok := filter.(*netlink.BpfFilter); ok {
+					s.add("program %d in a filter on %s", f.Id, name)
+				}
 			}
 			// EINVAL: this kernel has no TCX.
 			if err := s.addPrograms(name, l.Attrs().Index, hook); err != nil && !errors.Is(err, unix.EINVAL) {

@@ -72,6 +72,7 @@ type Namespace struct {
 	relaying bool     // it is ready for takeovers, and is not being let go
 
 	damaged atomic.Bool
+	lent    atomic.Bool                    // another agent may have attached its programs since the last repair
 	sockets atomic.Pointer[inject.Sockets] // non-nil while it is prepared
 
 	// mu is held throughout preparing and letting go, so users wait for those.
@@ -311,8 +312,11 @@ func (s *Set) scheduleRepair(n *Namespace) {
 func (s *Set) repair(n *Namespace) {
 	n.damaged.Store(false)
 	if hooks := n.prepared(); hooks != nil && s.owned.Load() {
-		before := hooks.Err()
-		if err := hooks.Repair(); err != nil && before == nil {
+		before, repair := hooks.Err(), hooks.Repair
+		if n.lent.Swap(false) {
+			repair = hooks.Reclaim
+		}
+		if err := repair(); err != nil && before == nil {
 			s.Logger.Warn("cannot repair a network namespace", "namespace", n.ns.Inode(), "error", err)
 		}
 		for _, rival := range hooks.Overtaken() {
@@ -343,6 +347,7 @@ func (s *Set) Own(own bool) {
 	s.owned.Store(own)
 	if own {
 		for _, n := range s.list() {
+			n.lent.Store(true)
 			s.scheduleRepair(n) // what happened meanwhile was left alone
 		}
 	}
