@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -219,4 +220,25 @@ func takeoverLeavesItsPortsToServers(t *testing.T, w *wiretap) {
 	w.function.Listen(int(taken[0].Port())).Close()
 
 	client.call(server, rig.NewTrace())
+}
+
+// Each drop would make the server wait for a timer.
+func TestATakeoverHasRoomForTheWindowThatItInherits(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	host := w.function.Host
+	listener := host.Listen(wiretapPort)
+	large := "HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n" + strings.Repeat("x", 1_000_000)
+	for range rig.Scale(20, 2) {
+		client, server := wire(t, w.function, fmt.Sprint("127.0.0.1:", wiretapPort), listener)
+		client.say(server, tracedGet(rig.NewTrace()))
+		server.say(client, large) // the function's window grows
+		client.wantCharged(server)
+
+		before := host.TCPCounter("TCPRcvQDrop")
+		client.say(server, tracedGet(rig.NewTrace()))
+		server.say(client, large)
+		rig.Equal(t, "segments dropped for want of room", host.TCPCounter("TCPRcvQDrop")-before, 0)
+		closeEach([]*wireEnd{client, server})
+	}
 }

@@ -21,6 +21,14 @@ const (
 	maxUserMSS   = 32767
 )
 
+const (
+	// firstWindow is what a socket's first receive buffer has room for, by default.
+	firstWindow = 64 << 10
+	// maxWindow bounds what a peer can make a new socket queue. It has room for several of
+	// lo's segments: a sender waits 200 ms for a window that is smaller than its next one.
+	maxWindow = 192 << 10
+)
+
 // End is one end of an established connection that has nothing in flight.
 type End struct {
 	Local, Remote netip.AddrPort
@@ -84,6 +92,13 @@ func (e *End) establish(fd int) error {
 	if err != nil {
 		return err
 	}
+	// The kernel drops what a window allows and the buffer cannot hold.
+	receiveWindow := min(e.ReceiveWindow, maxWindow)
+	if receiveWindow > firstWindow {
+		if err := set(fd, Option{unix.SOL_SOCKET, unix.SO_RCVBUF, int(receiveWindow)}); err != nil {
+			return err
+		}
+	}
 	if err := unix.Bind(fd, sockaddr(e.Local)); err != nil {
 		return os.NewSyscallError("bind", err)
 	}
@@ -105,7 +120,7 @@ func (e *End) establish(fd int) error {
 		return os.NewSyscallError("setsockopt TCP_REPAIR_OPTIONS", err)
 	}
 	// As struct tcp_repair_window: snd_wl1, snd_wnd, max_window, rcv_wnd and rcv_wup.
-	window := [...]uint32{e.ReceiveSeq, e.SendWindow, e.SendWindow, e.ReceiveWindow, e.ReceiveSeq}
+	window := [...]uint32{e.ReceiveSeq, e.SendWindow, e.SendWindow, receiveWindow, e.ReceiveSeq}
 	raw := unsafe.String((*byte)(unsafe.Pointer(&window)), unsafe.Sizeof(window))
 	if err := unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_REPAIR_WINDOW, raw); err != nil {
 		return os.NewSyscallError("setsockopt TCP_REPAIR_WINDOW", err)
