@@ -40,6 +40,7 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 			m.Pinning = ebpf.PinNone
 		}
 	} else {
+		options.Cache, d.kernelTypes = d.kernelTypes, nil
 		options.Maps.PinPath = d.state.pins()
 		options.MapReplacements = map[string]*ebpf.Map{
 			arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced, arrivalsMapSockets: d.objects.Sockets,

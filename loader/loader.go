@@ -20,6 +20,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/btf"
 	"github.com/cilium/ebpf/features"
 	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/rlimit"
@@ -37,6 +38,8 @@ type Datapath struct {
 	objects gateObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
+	// kernelTypes spares LoadArrivals a second reading of them. It takes megabytes, so that drops it.
+	kernelTypes *btf.Cache
 	// links keep the programs attached if someone deletes their pins.
 	links map[string]link.Link
 
@@ -72,7 +75,8 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 	if err != nil {
 		return nil, err
 	}
-	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}}
+	d.kernelTypes = btf.NewCache()
+	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}, Cache: d.kernelTypes}
 	if err := spec.LoadAndAssign(&d.objects, options); errors.Is(err, ebpf.ErrMapIncompatible) {
 		return nil, fmt.Errorf("use the maps that another release has left (stop its agent, and run 'egress-guard uninstall'): %w", err)
 	} else if err != nil {
