@@ -39,6 +39,8 @@ GO_TEST_AS_ROOT := go test -count=1 -exec '$(AS_ROOT)'
 TOOLS := scripts/install-tools.sh
 
 UNIT_PACKAGES = $(shell go list ./... | grep -v '^egress-guard/tests/')
+# The state machine and its simulation start no goroutine.
+RACE_PACKAGES = $(filter-out %/gate/direct,$(UNIT_PACKAGES))
 OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --include='*_test.go' .)))
 # The names of the tests in some files of tests/e2e, as a pattern.
 e2e_tests = $(shell grep -hoP '^func \KTest\w+' $(1:%=tests/e2e/%_test.go) | paste -sd '|')
@@ -74,7 +76,10 @@ demo: build ## Watch a real call loop being stopped
 test: test-unit test-e2e ## Run the unit and real-kernel tests
 
 .PHONY: test-all
-test-all: test test-outside test-platform test-race test-kernels test-systemd ## Also run test-outside, -platform, -race, -kernels and -systemd
+test-all: test test-outside test-platform ## Also run test-outside, -platform, -systemd, -race and -kernels
+	$(TOOLS) race vm
+	$(MAKE) -j2 test-systemd build-race # the first mostly waits, and the second only compiles
+	$(MAKE) test-race test-kernels
 
 .PHONY: test-unit
 test-unit: ## Run the tests that need no root
@@ -94,11 +99,14 @@ test-platform: build ## Run loops of Deno, Node and Python functions behind ngin
 	$(TOOLS) platform
 	$(GO_TEST_AS_ROOT) -tags platform ./tests/platform
 
-.PHONY: test-race
-test-race: ## Run the unit, upgrade, reload and exit tests under the race detector
+.PHONY: build-race
+build-race:
 	$(TOOLS) race
-	CGO_ENABLED=1 go test -race $(UNIT_PACKAGES)
-	CGO_ENABLED=1 go build -race -o $(RACE_BINARY) ./cmd/egress-guard
+	CGO_ENABLED=1 nice go build -race -o $(RACE_BINARY) ./cmd/egress-guard
+
+.PHONY: test-race
+test-race: build-race ## Run the unit, upgrade, reload and exit tests under the race detector
+	CGO_ENABLED=1 go test -race $(RACE_PACKAGES)
 	EGRESS_GUARD_TEST_BINARY='$(CURDIR)/$(RACE_BINARY)' $(GO_TEST_AS_ROOT) ./tests/e2e -run '^($(RACE_E2E_TESTS))$$'
 
 .PHONY: test-vm
