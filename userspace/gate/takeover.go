@@ -203,8 +203,11 @@ func (g *Gate) describeEnds(t *direct.Takeover, tcp *loader.TCP) (client, upstre
 		SendScale: tcp.ReceiveScale, ReceiveScale: tcp.SendScale, MSS: mss, SACK: tcp.SACK,
 		Timestamps: timestamps, Clock: tcp.ServerClock + serverClockLead, Options: options(),
 	}
+	// The server learns of a smaller window with the next request. The function may have
+	// filled its own already.
 	upstream = repair.End{
-		SendSeq: t.AtServer.Function, ReceiveSeq: t.AtServer.Server, SendWindow: tcp.SendWindow, ReceiveWindow: tcp.ReceiveWindow,
+		SendSeq: t.AtServer.Function, ReceiveSeq: t.AtServer.Server,
+		SendWindow: tcp.SendWindow, ReceiveWindow: min(tcp.ReceiveWindow, repair.MaxWindow),
 		SendScale: tcp.SendScale, ReceiveScale: tcp.ReceiveScale, MSS: mss, SACK: tcp.SACK,
 		Timestamps: timestamps, Clock: t.Clock + functionClockLead,
 	}

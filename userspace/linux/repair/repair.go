@@ -21,13 +21,10 @@ const (
 	maxUserMSS   = 32767
 )
 
-const (
-	// firstWindow is what a socket's first receive buffer has room for, by default.
-	firstWindow = 64 << 10
-	// maxWindow bounds what a peer can make a new socket queue. It has room for several of
-	// lo's segments: a sender waits 200 ms for a window that is smaller than its next one.
-	maxWindow = 192 << 10
-)
+// MaxWindow is the largest receive window that a new socket's buffer is enlarged for. It
+// has room for several of lo's segments, because a sender waits 200 ms for a window that is
+// smaller than its next one.
+const MaxWindow = 192 << 10
 
 // End is one end of an established connection that has nothing in flight.
 type End struct {
@@ -92,13 +89,7 @@ func (e *End) establish(fd int) error {
 	if err != nil {
 		return err
 	}
-	// The kernel drops what a window allows and the buffer cannot hold.
-	receiveWindow := min(e.ReceiveWindow, maxWindow)
-	if receiveWindow > firstWindow {
-		if err := set(fd, Option{unix.SOL_SOCKET, unix.SO_RCVBUF, int(receiveWindow)}); err != nil {
-			return err
-		}
-	}
+	makeRoom(fd, int(min(e.ReceiveWindow, MaxWindow)))
 	if err := unix.Bind(fd, sockaddr(e.Local)); err != nil {
 		return os.NewSyscallError("bind", err)
 	}
@@ -120,7 +111,7 @@ func (e *End) establish(fd int) error {
 		return os.NewSyscallError("setsockopt TCP_REPAIR_OPTIONS", err)
 	}
 	// As struct tcp_repair_window: snd_wl1, snd_wnd, max_window, rcv_wnd and rcv_wup.
-	window := [...]uint32{e.ReceiveSeq, e.SendWindow, e.SendWindow, receiveWindow, e.ReceiveSeq}
+	window := [...]uint32{e.ReceiveSeq, e.SendWindow, e.SendWindow, e.ReceiveWindow, e.ReceiveSeq}
 	raw := unsafe.String((*byte)(unsafe.Pointer(&window)), unsafe.Sizeof(window))
 	if err := unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_REPAIR_WINDOW, raw); err != nil {
 		return os.NewSyscallError("setsockopt TCP_REPAIR_WINDOW", err)
@@ -133,6 +124,16 @@ func (e *End) establish(fd int) error {
 		Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP},
 		Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}, // a server may still come to listen on the port
 	)
+}
+
+// makeRoom enlarges the receive buffer for a window, and leaves the kernel free to tune it.
+// The kernel drops what a window allows and the buffer cannot hold, so a failure costs only
+// retransmissions.
+func makeRoom(fd, window int) {
+	// The kernel doubles the size that it is given, for its own overhead.
+	if size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF); size < 2*window {
+		_ = set(fd, Option{unix.SOL_SOCKET, unix.SO_RCVBUF, window}, Option{unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0})
+	}
 }
 
 // Probe has a socket ask its peer for an acknowledgement. A peer that has lost the
