@@ -176,6 +176,24 @@ func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 		}
 	}
 
+	// As in a mesh, NAT leads these calls to a server in the function's own namespace.
+	meshed := w.node.Container("/fn/a")
+	addChain(t, meshed.Host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, meshed.Host.IP, wiretapPort, wiretapPort))
+	sidecar := meshed.Host.Listen(wiretapPort)
+	var local, localServer *wireEnd
+	for range 2 { // the first refusal in a namespace brings a takeover anyway
+		local, localServer = wire(t, meshed, rig.Addr(rig.Silent, 80), sidecar)
+		rig.Check(t, errors.Join(local.SetKeepAlive(false), localServer.SetKeepAlive(false))) // a probe would find the reset
+		spent := rig.NewTrace()
+		local.call(localServer, spent)
+		local.call(localServer, spent)
+		for range 3 {
+			local.send(tracedGet(spent))
+			local.wantStatus(http.StatusTooManyRequests)
+		}
+	}
+	local.acknowledge()
+
 	spoken, spokenServer, _ := w.connectAnswered()
 	used, usedServer, _ := w.connectAnswered()
 	closed, closedServer, _ := w.connectAnswered()
@@ -190,6 +208,9 @@ func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 	_, err = io.WriteString(used, tracedGet(rig.NewTrace()))
 	wantReset(used, usedServer, err)
 	usedServer.wantEnd(syscall.ECONNRESET)
+	_, err = io.WriteString(local, tracedGet(rig.NewTrace()))
+	wantReset(local, localServer, err)
+	localServer.wantEnd(syscall.ECONNRESET)
 	closed.renew(closedServer)
 	closed.Close()
 	closedServer.wantEnd(syscall.ECONNRESET)

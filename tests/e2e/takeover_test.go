@@ -18,6 +18,7 @@ import (
 
 	"egress-guard/tests/rig"
 	"egress-guard/userspace/cli/sandbox"
+	"egress-guard/userspace/linux/repair"
 )
 
 func TestATakeoverLosesNothing(t *testing.T) {
@@ -128,6 +129,18 @@ func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
 // wantTakeover checks that a connection to each address carries large messages
 // both before and after a refusal, and then ends cleanly. So must one after a row of refusals.
 func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses ...string) {
+	w.t.Helper()
+	w.wantTakeoverAtARefusal(f, listener, addresses...)
+	body := decoys(rig.Scale(1<<20, 100<<10))
+	for _, address := range addresses {
+		w.t.Log(address, "after a row of refusals")
+		client, server, _ := w.wireAnswered(f, address, listener)
+		client.say(server, framing(sized).request(body))
+		server.say(client, framing(chunked).response(body))
+	}
+}
+
+func (w *wiretap) wantTakeoverAtARefusal(f *rig.Function, listener net.Listener, addresses ...string) {
 	t := w.t
 	t.Helper()
 	body := decoys(rig.Scale(1<<20, 100<<10))
@@ -145,10 +158,6 @@ func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses
 		server.wantEnd(io.EOF)
 		server.Close()
 		client.wantEnd(io.EOF)
-
-		client, server, _ = w.wireAnswered(f, address, listener)
-		client.say(server, framing(sized).request(body))
-		server.say(client, framing(chunked).response(body))
 	}
 }
 
@@ -184,7 +193,7 @@ func takeoverThroughNAT(t *testing.T, w *wiretap) {
 	w.wantTakeover(f, far, services(80)...)
 	w.wantTakeover(f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
 	w.wantTakeover(f, masked, services(81)...)
-	w.wantTakeover(f, near, services(82)...)
+	w.wantTakeoverAtARefusal(f, near, services(82)...) // the gate never answers there
 }
 
 // Where br_netfilter is loaded, it is on in every new namespace. It undoes the
@@ -240,5 +249,31 @@ func TestATakeoverHasRoomForTheWindowThatItInherits(t *testing.T) {
 		server.say(client, large)
 		rig.Equal(t, "segments dropped for want of room", host.TCPCounter("TCPRcvQDrop")-before, 0)
 		closeEach([]*wireEnd{client, server})
+	}
+}
+
+func TestARepairedSocketsBufferIsNeverSmallerOrLocked(t *testing.T) {
+	t.Parallel()
+	host := rig.NewNetwork(t).Remote()
+	end := repair.End{Local: netip.MustParseAddrPort("127.0.0.1:4"), Remote: netip.MustParseAddrPort("127.0.0.1:1024"), MSS: 1460}
+	for _, c := range []struct{ byDefault, window, want int }{
+		{128 << 10, 1000, 128 << 10},
+		{128 << 10, 100_000, 200_000},
+		{128 << 10, 6 << 20, 2 * repair.MaxWindow},
+		{4 << 20, 6 << 20, 4 << 20},
+	} {
+		rig.Check(t, host.Sysctl("ipv4/tcp_rmem", fmt.Sprint(4096, c.byDefault, 32<<20)))
+		end.Remote, end.ReceiveWindow = netip.AddrPortFrom(end.Remote.Addr(), end.Remote.Port()+1), uint32(c.window)
+		conn, err := repair.Socket(host.Namespace, end)
+		rig.Check(t, err)
+		defer conn.Close()
+		raw, err := conn.SyscallConn()
+		rig.Check(t, err)
+		for option, want := range map[int]int{unix.SO_RCVBUF: c.want, unix.SO_BUF_LOCK: 0} {
+			var got int
+			rig.Check(t, raw.Control(func(fd uintptr) { got, err = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, option) }))
+			rig.Check(t, err)
+			rig.Equal(t, fmt.Sprintf("option %d with %+v", option, c), got, want)
+		}
 	}
 }

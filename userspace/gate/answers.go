@@ -26,17 +26,12 @@ type standIn struct {
 func (c *connection) Answer(a direct.Answer) bool {
 	g, tcp := c.gate, &c.latest.TCP
 	fits := len(a.Text) <= int(min(uint32(tcp.MSS), tcp.ReceiveWindow))
-	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn() {
+	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn(a.To) {
 		return false
 	}
 
-	// As for a relay, NAT undoes its work on what comes from outside, but not on lo.
 	way := packet.Way{Interface: a.To.Way.Interface, Priority: loader.AnswerPriority}
-	function, server := a.To.Ends()
-	if way.Interface == loader.LoopbackIndex {
-		dialled := c.latest.Dialled()
-		function, server = dialled.Src, dialled.Dst
-	}
+	function, server := a.To.Ends() // NAT undoes its work, as on the server's own packets
 	_, stamped := a.To.Timestamp()
 	s := packet.Forge(a.To.AppendLinkBack(g.frame[:0]), packet.Fields{
 		Src: server, Dst: function, Seq: a.Seq, Ack: a.Ack, Flags: packet.ACK | packet.PSH,
@@ -49,7 +44,13 @@ func (c *connection) Answer(a direct.Answer) bool {
 
 // beginStandingIn never waits. So it fails in a namespace that has had no takeover yet,
 // which lacks the program that receives an answer.
-func (c *connection) beginStandingIn() bool {
+func (c *connection) beginStandingIn(request *packet.Segment) bool {
+	// Connection tracking does not see an answer on lo, and so NAT would stop translating the
+	// function's packets. After a crash, their resets would then miss the server.
+	src, dst := request.Ends()
+	if request.Way.Interface == loader.LoopbackIndex && c.latest.Dialled() != (loader.Tuple{Src: src, Dst: dst}) {
+		return false
+	}
 	g := c.gate
 	lease := g.Roster.TryAcquire(c.latest.Cgroup)
 	if lease == nil {
