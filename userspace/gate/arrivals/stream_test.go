@@ -133,6 +133,7 @@ func FuzzReassembly(f *testing.F) {
 	f.Add(head(1, "Transfer-Encoding: chunked")+"1\r\nx\r\n0\r\n\r\n"+head(2), []byte{90, 9, 1, 0, 99, 0}, uint32(0))
 	f.Add(head(1, "Content-Length: 3")+"abc"+clientHello+"x", []byte{0, 3, 2, 3, 3, 0}, uint32(1<<31))
 	f.Add(streams(1, 2), []byte{40, 90, 0, 0, 50, 0}, uint32(0))
+	f.Add("PRI * HTTP/2.0\n000000000000\x01A000000", []byte{}, uint32(0)) // it ends inside a header block
 	f.Fuzz(func(t *testing.T, text string, script []byte, origin uint32) {
 		if text == "" {
 			return
@@ -153,8 +154,17 @@ func FuzzReassembly(f *testing.F) {
 			}
 		}
 		l.expire(epoch.Add(2 * Retention))
-		if l.buffered != 0 {
-			t.Errorf("%d bytes are accounted for and not held", l.buffered)
+		held := 0
+		for _, open := range l.flows {
+			if open.reader.frames != nil { // HTTP/2 does not expire, since it cannot be picked up again
+				held += open.buffered()
+			}
+		}
+		if l.buffered != held {
+			t.Errorf("%d bytes are accounted for, and %d are held", l.buffered, held)
+		}
+		if l.close(); l.buffered != 0 {
+			t.Errorf("%d bytes are accounted for after the end", l.buffered)
 		}
 	})
 }
