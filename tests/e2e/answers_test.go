@@ -31,18 +31,25 @@ func (w *wiretap) wireAnswered(f *rig.Function, address string, listener net.Lis
 		if client != nil {
 			closeEach([]*wireEnd{client, server})
 		}
-		client, server = wire(w.t, f, address, listener)
-		rig.Check(w.t, errors.Join(client.SetKeepAlive(false), server.SetKeepAlive(false))) // a probe would bring the takeover
-		spent = rig.NewTrace()
-		client.call(server, spent)
-		client.call(server, spent)
-		for _, request := range []string{tracedGet(spent), tracedRequest("POST", spent, "Content-Length: 3\r\n") + "pay", tracedGet(spent)} {
-			client.send(request)
-			rig.Equal(w.t, "the refusal announces a close", client.wantStatus(http.StatusTooManyRequests), false)
-		}
-		client.acknowledge()
+		client, server, spent = w.wireRefused(f, address, listener)
 		return rig.Unacknowledged(w.t, server) == 0 && w.agent.Answers(client)
 	})
+	return client, server, spent
+}
+
+// wireRefused returns a connection that has had two calls and then a row of refusals.
+func (w *wiretap) wireRefused(f *rig.Function, address string, listener net.Listener) (client, server *wireEnd, spent rig.Trace) {
+	w.t.Helper()
+	client, server = wire(w.t, f, address, listener)
+	rig.Check(w.t, errors.Join(client.SetKeepAlive(false), server.SetKeepAlive(false))) // a probe would bring the takeover
+	spent = rig.NewTrace()
+	client.call(server, spent)
+	client.call(server, spent)
+	for _, request := range []string{tracedGet(spent), tracedRequest("POST", spent, "Content-Length: 3\r\n") + "pay", tracedGet(spent)} {
+		client.send(request)
+		rig.Equal(w.t, "the refusal announces a close", client.wantStatus(http.StatusTooManyRequests), false)
+	}
+	client.acknowledge()
 	return client, server, spent
 }
 
@@ -182,17 +189,8 @@ func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 	sidecar := meshed.Host.Listen(wiretapPort)
 	var local, localServer *wireEnd
 	for range 2 { // the first refusal in a namespace brings a takeover anyway
-		local, localServer = wire(t, meshed, rig.Addr(rig.Silent, 80), sidecar)
-		rig.Check(t, errors.Join(local.SetKeepAlive(false), localServer.SetKeepAlive(false))) // a probe would find the reset
-		spent := rig.NewTrace()
-		local.call(localServer, spent)
-		local.call(localServer, spent)
-		for range 3 {
-			local.send(tracedGet(spent))
-			local.wantStatus(http.StatusTooManyRequests)
-		}
+		local, localServer, _ = w.wireRefused(meshed, rig.Addr(rig.Silent, 80), sidecar)
 	}
-	local.acknowledge()
 
 	spoken, spokenServer, _ := w.connectAnswered()
 	used, usedServer, _ := w.connectAnswered()
