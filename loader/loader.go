@@ -38,7 +38,7 @@ type Datapath struct {
 	objects gateObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
-	// kernelTypes spares LoadArrivals a second reading of them. It takes megabytes, so that drops it.
+	// kernelTypes is the kernel's BTF, kept until LoadArrivals has used it too. It takes megabytes.
 	kernelTypes *btf.Cache
 	// links keep the programs attached if someone deletes their pins.
 	links map[string]link.Link
