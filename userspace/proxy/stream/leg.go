@@ -53,12 +53,35 @@ func (l *Leg) Reset() { l.sock.reset() }
 
 // Read returns what is held before it reads more.
 func (l *Leg) Read(p []byte) (int, error) {
-	if len(l.held) == 0 {
-		return l.Conn.Read(p)
+	if len(l.held) > 0 {
+		n := copy(p, l.held)
+		l.consume(n)
+		return n, nil
 	}
-	n := copy(p, l.held)
-	l.consume(n)
-	return n, nil
+	n, err := l.Conn.Read(p)
+	if err != nil || l.layers == 0 {
+		return n, err
+	}
+	more, err := l.readBuffered(p[n:])
+	return n + more, err
+}
+
+// readBuffered reads the TLS records that came with the last one, and makes no system call.
+// crypto/tls returns one record at a time, and the caller would pass each on with a write of
+// its own.
+func (l *Leg) readBuffered(p []byte) (n int, err error) {
+	polling, dry := l.sock.polling, l.sock.dry
+	l.sock.polling, l.sock.dry = true, true
+	for err == nil && n < len(p) {
+		var more int
+		more, err = l.Conn.Read(p[n:])
+		n += more
+	}
+	l.sock.polling, l.sock.dry = polling, dry
+	if errors.Is(err, errWouldBlock) {
+		err = nil
+	}
+	return n, err
 }
 
 // Held returns the bytes that have been read and not yet consumed.
