@@ -103,7 +103,7 @@ func (h *Hooks) repairUnless(need needs, met func() bool) error {
 func (h *Hooks) repair(need needs) error {
 	ipv6, err := prepareLoopback(h.undo)
 	if err == nil {
-		err = h.datapath.installNotrack(need.first)
+		err = h.installNotrack(need.first)
 	}
 	if err != nil && need.first {
 		return err

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -33,7 +34,19 @@ func (d *Datapath) ForgetLegacy() error {
 
 // RemoveLegacy removes what an earlier release has left in the namespace.
 func (h *Hooks) RemoveLegacy() error {
-	return inside(h.ns, func() error { return errors.Join(removeLegacy(), h.datapath.installNotrack(false)) })
+	return inside(h.ns, func() error { return errors.Join(removeLegacy(), h.installNotrack(false), removePrerouting()) })
+}
+
+// removePrerouting removes the chain that earlier releases had in place of lo's. While such an
+// agent runs, it would answer that by putting back its own rules in both chains.
+func removePrerouting() error {
+	var conn nftables.Conn
+	chain := &nftables.Chain{Table: nfTable, Name: "prerouting"}
+	if rules, _ := conn.GetRules(nfTable, chain); len(rules) == 0 {
+		return nil // a transaction that fails takes the kernel milliseconds
+	}
+	conn.DelChain(chain)
+	return ignore(conn.Flush(), unix.ENOENT)
 }
 
 func removeLegacy() error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"egress-guard/userspace/linux/inject"
@@ -22,50 +23,56 @@ var nfTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: NFTable}
 // LastMadeUpPort is the highest local port that a relay's socket may have.
 const LastMadeUpPort = 16
 
+// inetIngress is NF_INET_INGRESS, the hook of one interface. It comes after TC.
+const inetIngress = 5
+
 // installNotrack hides the agent's own packets from connection tracking. Those that
 // it sends on have been through it once, and NAT would take them for a second
 // connection. Those of its relaying sockets have tuples that are made up.
 //
 // Other programs use the whole mark between them, so each rule asks for a second
 // sign. A packet that is hidden as it is sent stays so on its way through lo. Each rule
-// ends with accept, which spares the packet the rest of that chain, and of no other.
+// ends with accept, which spares the packet the rest of that chain, and of no other. The
+// second chain is on lo alone, so that packets from outside do not pay for it.
 //
-//	chain output     { meta mark MARK  oif lo  tcp sport <= 16  notrack          # a relay's
-//	                   meta mark & MARK == MARK  meta priority 6567:*  notrack } # sent on
-//	chain prerouting { meta mark MARK  iif lo  tcp dport <= 16  notrack          # TC has turned these
-//	                   meta mark MARK  iif lo  tcp flags & rst == rst  notrack }
-func (d *Datapath) installNotrack(replace bool) error {
+//	chain output  { meta mark MARK  oif lo  tcp sport <= 16  notrack          # a relay's
+//	                meta mark & MARK == MARK  meta priority 6567:*  notrack } # sent on
+//	chain ingress { meta mark MARK  tcp dport <= 16  notrack                  # TC has turned these
+//	                meta mark MARK  tcp flags & rst == rst  notrack }
+func installNotrack(mark uint32, legacy, replace bool) error {
 	const sourcePort, destinationPort = 0, 2
 	const syn, rst, ack = 0x02, 0x04, 0x10
-	var (
-		hasBit, onlyBit = metaIs(expr.MetaKeyMARK, d.mark, d.mark), metaIs(expr.MetaKeyMARK, math.MaxUint32, d.mark)
-		toLo, fromLo    = metaIs(expr.MetaKeyOIF, math.MaxUint32, LoopbackIndex), metaIs(expr.MetaKeyIIF, math.MaxUint32, LoopbackIndex)
-	)
+	hasBit, onlyBit := metaIs(expr.MetaKeyMARK, mark, mark), metaIs(expr.MetaKeyMARK, math.MaxUint32, mark)
 	output := [][]expr.Any{
-		slices.Concat(onlyBit, toLo, isMadeUp(sourcePort)),
+		slices.Concat(onlyBit, metaIs(expr.MetaKeyOIF, math.MaxUint32, LoopbackIndex), isMadeUp(sourcePort)),
 		slices.Concat(hasBit, metaIs(expr.MetaKeyPRIORITY, inject.PriorityMask, inject.Priority)),
 	}
-	prerouting := [][]expr.Any{
-		slices.Concat(onlyBit, fromLo, isMadeUp(destinationPort)),
-		slices.Concat(onlyBit, fromLo, tcpFlagsAre(rst, rst)),
+	ingress := [][]expr.Any{
+		slices.Concat(onlyBit, isMadeUp(destinationPort)),
+		slices.Concat(onlyBit, tcpFlagsAre(rst, rst)),
 	}
-	if d.state.hasLegacy() { // that agent's packets have only the bit
+	if legacy { // that agent's packets have only the bit
 		output = append(output, slices.Concat(hasBit, tcpFlagsAre(syn|ack, syn)))
-		prerouting = append(prerouting, slices.Concat(hasBit, fromLo))
+		ingress = append(ingress, hasBit)
 	}
+	lo, err := netlink.LinkByIndex(LoopbackIndex)
+	if err != nil {
+		return fmt.Errorf("find lo: %w", err)
+	}
+	onLoopback := rawChain("ingress", nftables.ChainHookRef(inetIngress))
+	onLoopback.Device = lo.Attrs().Name
 	chains := []struct {
-		name    string
-		hook    *nftables.ChainHook
+		*nftables.Chain
 		matches [][]expr.Any
 	}{
-		{"prerouting", nftables.ChainHookPrerouting, prerouting},
-		{"output", nftables.ChainHookOutput, output},
+		{onLoopback, ingress},
+		{rawChain("output", nftables.ChainHookOutput), output},
 	}
 
 	var conn nftables.Conn
 	for _, c := range chains {
 		if !replace {
-			rules, err := conn.GetRules(nfTable, &nftables.Chain{Name: c.name})
+			rules, err := conn.GetRules(nfTable, c.Chain)
 			replace = err != nil || len(rules) != len(c.matches)
 		}
 	}
@@ -75,9 +82,7 @@ func (d *Datapath) installNotrack(replace bool) error {
 
 	conn.AddTable(nfTable)
 	for _, c := range chains {
-		chain := conn.AddChain(&nftables.Chain{
-			Table: nfTable, Name: c.name, Type: nftables.ChainTypeFilter, Hooknum: c.hook, Priority: nftables.ChainPriorityRaw,
-		})
+		chain := conn.AddChain(c.Chain)
 		conn.FlushChain(chain)
 		for _, match := range c.matches {
 			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: append(match, &expr.Notrack{}, &expr.Verdict{Kind: expr.VerdictAccept})})
@@ -86,9 +91,18 @@ func (d *Datapath) installNotrack(replace bool) error {
 	if err := conn.Flush(); errors.Is(err, unix.EPERM) {
 		return fmt.Errorf("add nftables table inet %s (does another program own a table of that name?): %w", NFTable, err)
 	} else if err != nil {
-		return fmt.Errorf("add nftables table inet %s (the kernel needs nf_tables and nft_ct): %w", NFTable, err)
+		return fmt.Errorf("add nftables table inet %s (the kernel needs nf_tables, nft_ct and CONFIG_NETFILTER_INGRESS): %w", NFTable, err)
 	}
 	return nil
+}
+
+func (h *Hooks) installNotrack(replace bool) error {
+	return installNotrack(h.datapath.mark, h.datapath.state.hasLegacy(), replace)
+}
+
+// rawChain returns a chain that comes before connection tracking.
+func rawChain(name string, hook *nftables.ChainHook) *nftables.Chain {
+	return &nftables.Chain{Table: nfTable, Name: name, Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: nftables.ChainPriorityRaw}
 }
 
 func metaIs(key expr.MetaKey, mask, value uint32) []expr.Any {

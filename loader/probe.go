@@ -35,3 +35,7 @@ func Probe() error {
 	}
 	return nil
 }
+
+// ProbeNotrack reports whether the kernel accepts the nftables rules. It leaves them in the
+// calling thread's namespace, which should be one made for this.
+func ProbeNotrack() error { return installNotrack(DefaultMark, false, true) }

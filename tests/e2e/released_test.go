@@ -32,6 +32,7 @@ func TestALiveTakeoverFromTheLastRelease(t *testing.T) {
 	rig.Equal(t, "admitted untraced", host.Admitted(1, api.URL, rig.Untraced), 1)
 	programs, maps := released.Programs(), released.Maps()
 	rig.Equal(t, "the release routes by its mark", routing(untouched).Changes(routing(state())) != "", true)
+	rig.Equal(t, "the release has its chain", slices.ContainsFunc(state(), isPrerouting), true)
 	load := rig.StartLoad(t, 2, map[*rig.Function][]string{host: {api.URL, api.URL6}, container: {api.URL, api.URL6}})
 	idle, busy := host.Open(api.Addr), container.Open(api.Addr)
 	idle.Get("/", rig.NewTrace())
@@ -50,6 +51,7 @@ func TestALiveTakeoverFromTheLastRelease(t *testing.T) {
 	agent.AwaitReady()
 
 	rig.Await(t, "rules and routes", func() string { return routing(untouched).Changes(routing(state())) }, "")
+	rig.Await(t, "the release's chain", func() bool { return slices.ContainsFunc(state(), isPrerouting) }, false)
 	rig.Await(t, "the release's programs", func() string { return stillLoaded(t, programs, ebpf.NewProgramFromID) }, "[]")
 	inherited := agent.Maps()
 	maps = slices.DeleteFunc(maps, func(id ebpf.MapID) bool { return slices.Contains(inherited, id) })
@@ -73,6 +75,10 @@ func routing(state rig.State) rig.State {
 	return slices.DeleteFunc(slices.Clone(state), func(fact string) bool {
 		return !strings.HasPrefix(fact, "rule ") && !strings.HasPrefix(fact, "route ")
 	})
+}
+
+func isPrerouting(fact string) bool {
+	return strings.HasPrefix(fact, "nftables chain egress_guard/prerouting ")
 }
 
 // stillLoaded names the eBPF objects that a pin, a hook or a process keeps in the kernel.

@@ -6,8 +6,6 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/features"
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"egress-guard/loader"
@@ -53,15 +51,8 @@ func inScratchNamespace(try func() error) error {
 }
 
 func checkNftables(Options) Finding {
-	err := inScratchNamespace(func() error {
-		var conn nftables.Conn
-		table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: loader.NFTable})
-		chain := conn.AddChain(&nftables.Chain{Table: table, Name: "probe"})
-		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{&expr.Notrack{}}})
-		return conn.Flush()
-	})
-	if err != nil {
-		return failed(fmt.Errorf("cannot add a notrack rule: %w; load the modules: modprobe -a nf_tables nft_ct", err))
+	if err := inScratchNamespace(loader.ProbeNotrack); err != nil {
+		return failed(fmt.Errorf("%w; load the modules: modprobe -a nf_tables nft_ct", err))
 	}
 	return ok("notrack rules work")
 }
