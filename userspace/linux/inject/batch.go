@@ -32,23 +32,19 @@ type Batch struct {
 
 type message struct {
 	socket   *socket
-	priority uint32
+	labels   labels
 	from, to int // in the buffer
 
 	vector  unix.Iovec
 	name    unix.RawSockaddrAny
 	nameLen uint32
 	control control
-	// controlLen is how much of control is used.
-	controlLen int
 }
 
-// control is the ancillary data: the mark, and for a SYN its interface.
+// control is the ancillary data that names a SYN's interface. Other packets have none.
 type control struct {
-	markHeader unix.Cmsghdr
-	mark, _    uint32
-	infoHeader unix.Cmsghdr
-	info       [24]byte
+	header unix.Cmsghdr
+	info   [24]byte
 }
 
 type mmsghdr struct {
@@ -136,8 +132,8 @@ func (b *Batch) route(sockets *Sockets, s *packet.Segment, mark uint32) {
 		return
 	}
 	m := b.add(via, s, s.Way.Mark|mark)
-	if mark != 0 && m.priority&PriorityMask != Priority {
-		m.priority = Priority
+	if mark != 0 && m.labels.priority&PriorityMask != Priority {
+		m.labels.priority = Priority
 	}
 	b.buffer = s.AppendPacket(b.buffer)
 	m.to = len(b.buffer)
@@ -146,16 +142,16 @@ func (b *Batch) route(sockets *Sockets, s *packet.Segment, mark uint32) {
 	if s.IsIPv4() {
 		*(*unix.RawSockaddrInet4)(unsafe.Pointer(&m.name)) = unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: dst.Addr().As4()}
 		m.nameLen = unix.SizeofSockaddrInet4
-		m.control.infoHeader = controlHeader(unix.SOL_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
+		m.control.header = controlHeader(unix.SOL_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
 		(*unix.Inet4Pktinfo)(info).Ifindex = int32(s.Way.Interface)
 	} else {
 		*(*unix.RawSockaddrInet6)(unsafe.Pointer(&m.name)) = unix.RawSockaddrInet6{Family: unix.AF_INET6, Addr: dst.Addr().As16()}
 		m.nameLen = unix.SizeofSockaddrInet6
-		m.control.infoHeader = controlHeader(unix.SOL_IPV6, unix.IPV6_PKTINFO, unix.SizeofInet6Pktinfo)
+		m.control.header = controlHeader(unix.SOL_IPV6, unix.IPV6_PKTINFO, unix.SizeofInet6Pktinfo)
 		(*unix.Inet6Pktinfo)(info).Ifindex = uint32(s.Way.Interface)
 	}
-	if s.Way.Interface > loopbackIndex {
-		m.controlLen += int(m.control.infoHeader.Len)
+	if s.Way.Interface <= loopbackIndex {
+		m.control = control{}
 	}
 }
 
@@ -166,11 +162,7 @@ func controlHeader(level, kind int32, size int) unix.Cmsghdr {
 }
 
 func (b *Batch) add(via *socket, s *packet.Segment, mark uint32) *message {
-	b.messages = append(b.messages, message{
-		socket: via, priority: s.Way.Priority, from: len(b.buffer),
-		control:    control{markHeader: controlHeader(unix.SOL_SOCKET, unix.SO_MARK, 4), mark: mark},
-		controlLen: unix.CmsgSpace(4),
-	})
+	b.messages = append(b.messages, message{socket: via, labels: labels{mark, s.Way.Priority}, from: len(b.buffer)})
 	return &b.messages[len(b.messages)-1]
 }
 
@@ -181,7 +173,7 @@ func (b *Batch) Flush() {
 	}
 	for rest := b.messages; len(rest) > 0; rest = rest[len(b.run):] {
 		first, n := &rest[0], 1
-		for n < len(rest) && rest[n].socket == first.socket && rest[n].priority == first.priority {
+		for n < len(rest) && rest[n].socket == first.socket && rest[n].labels == first.labels {
 			n++
 		}
 		b.run = rest[:n]
@@ -196,11 +188,7 @@ func (b *Batch) Flush() {
 }
 
 func (b *Batch) send(fd uintptr) {
-	// A priority can be given with each packet only from Linux 6.14 on.
-	if first := &b.run[0]; first.socket.priority != first.priority {
-		first.socket.priority = first.priority
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PRIORITY, int(first.priority))
-	}
+	b.run[0].socket.label(fd, b.run[0].labels)
 	b.headers = b.headers[:0]
 	for i := range b.run {
 		m := &b.run[i]
@@ -210,7 +198,7 @@ func (b *Batch) send(fd uintptr) {
 			Name: (*byte)(unsafe.Pointer(&m.name)), Namelen: m.nameLen,
 			Iov: &m.vector, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&m.control)),
 		}
-		header.SetControllen(m.controlLen)
+		header.SetControllen(int(m.control.header.Len))
 		b.headers = append(b.headers, mmsghdr{header: header})
 	}
 	for rest := b.headers; len(rest) > 0; {

@@ -38,8 +38,24 @@ type socket struct {
 	file *os.File // nil if the kernel has no IPv6
 	raw  syscall.RawConn
 
-	sending  sync.Mutex
-	priority uint32 // as it is set now
+	sending sync.Mutex
+	labels  labels // as they are set now
+}
+
+// labels are what the kernel keeps beside a packet. They seldom change from one packet to
+// the next, so to set them on the socket costs less than to give them with each.
+type labels struct{ mark, priority uint32 }
+
+// label sets the labels of the next packets. It needs the lock for sending. Neither option
+// can fail for a process that could open the socket.
+func (s *socket) label(fd uintptr, next labels) {
+	if next.mark != s.labels.mark {
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, int(next.mark))
+	}
+	if next.priority != s.labels.priority {
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PRIORITY, int(next.priority))
+	}
+	s.labels = next
 }
 
 // Open opens the sockets in the calling thread's namespace. What is routed gets mark.
