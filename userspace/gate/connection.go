@@ -47,7 +47,7 @@ func (g *Gate) load(index uint32, view direct.View) *connection {
 	c.slot = g.Datapath.Slot(index)
 	switch origin, at := c.slot.Origin(), c.slot.Load(); origin {
 	case loader.FromNotes:
-		c.Conn = direct.Load(at.Next, at.Notes, view)
+		c.Load(at.Next, at.Notes, view)
 		c.Places = g.unparkPlaces(index)
 	case loader.FromHandshake:
 		c.Conn = direct.Start(at.Next, at.Wanted)

@@ -83,6 +83,7 @@ type Gate struct {
 	busy        map[uint32]*connection // by slot
 	awaiting    map[uint32]awaiting    // by slot, of those that are not busy
 	spare       *connection            // reused for each record of a connection that is not busy
+	sender      sender                 // of the last record in this round
 	detours     map[source]*detour
 	waiting     map[uint64]int // first packets that are being admitted, by cgroup
 	batch       inject.Batch
@@ -167,6 +168,7 @@ func (g *Gate) read() (err error) {
 
 func (g *Gate) serveRound() {
 	g.lines.serve()
+	g.sender = sender{}
 	g.batch.Flush()
 	g.pulse.Step()
 }

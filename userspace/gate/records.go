@@ -22,18 +22,35 @@ func (g *Gate) handle(r *loader.Record) {
 	case loader.Closed:
 		g.free(r.Slot, r.Socket)
 	default:
-		id, known := g.Roster.Lookup(r.Cgroup)
-		sockets := g.namespaces.Sockets(r.Netns)
-		if !known || sockets == nil || len(g.detours) > 0 && g.detours[sourceOf(r)] != nil {
+		if from := sourceOf(r); from != g.sender.source {
+			g.sender = g.findSender(from)
+		}
+		if g.sender.sockets == nil {
 			g.divert(r)
 		} else {
-			g.dispatch(r, id.Caller, sockets)
+			g.dispatch(r, g.sender.caller, g.sender.sockets)
 		}
 	}
 	// Only between records: the kernel must know of a release before it is sent.
 	if g.batch.Full() {
 		g.batch.Flush()
 	}
+}
+
+// A sender is what has been looked up for a source. Records come in runs from one, so the
+// gate keeps the last until the end of the round.
+type sender struct {
+	source
+	caller  *decide.Caller
+	sockets *inject.Sockets // nil if its records must take a detour
+}
+
+func (g *Gate) findSender(from source) sender {
+	id, known := g.Roster.Lookup(from.cgroup)
+	if !known || g.detours[from] != nil {
+		return sender{source: from}
+	}
+	return sender{from, id.Caller, g.namespaces.Sockets(from.netns)}
 }
 
 // dispatch gives a segment to its connection. caller is nil if that is no function's.

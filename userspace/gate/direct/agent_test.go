@@ -45,7 +45,8 @@ func (w *world) readRing() {
 	case w.begin != nil:
 		w.conn = new(w.begin(w.next, w.needs.Wanted))
 	default:
-		w.conn = new(Load(w.next, w.notes, r.view))
+		w.conn = new(Conn)
+		w.conn.Load(w.next, w.notes, r.view)
 		w.conn.Places = w.parked.Take()
 	}
 	events := [...]func(Host, packet.Segment, View){w.conn.Sent, w.conn.Acked, w.conn.Heard, w.conn.Withheld}

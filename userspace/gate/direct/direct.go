@@ -86,7 +86,7 @@ const (
 	Doomed                 // it is to be reset: it cannot be taken over, or is blocked and not HTTP
 )
 
-// Conn is one connection. Make one with [Start], [Adopt] or [Load].
+// Conn is one connection. Make one with [Start], [Adopt] or [Conn.Load].
 type Conn struct {
 	// Next is the function's first byte that has been neither allowed nor answered.
 	Next  uint32

@@ -65,7 +65,7 @@ func (s *story) now() View {
 		view.Acked = s.sent
 	}
 	if !s.Busy() {
-		s.Conn = Load(s.Next, s.Notes(), view)
+		s.Load(s.Next, s.Notes(), view)
 	}
 	return view
 }

@@ -52,24 +52,19 @@ func (c *Conn) Notes() Notes {
 	}
 }
 
-// Load goes on from notes, at the moment that view describes.
-func Load(next uint32, notes Notes, view View) Conn {
+// Load makes c go on from notes, at the moment that view describes. It works in place,
+// because it runs for nearly every segment and a Conn is large.
+func (c *Conn) Load(next uint32, notes Notes, view View) {
 	part := func(at int) uint8 { return uint8(notes[3] >> at) }
-	return Conn{
-		Next:  next,
-		body:  http1.LoadBody(int64(notes[0]), part(requestStateAt)),
-		flags: flags(part(flagsAt)),
-		view:  view,
-		responses: responses{
-			heard:     uint32(notes[2]),
-			heads:     uint32(notes[2] >> 32),
-			scanner:   http1.ResumeResponse(http1.LoadBody(int64(notes[1]), part(responseStateAt))),
-			open:      part(openAt),
-			trust:     trust(part(trustAt)),
-			upgrading: part(upgradingAt) != 0,
-			pipelines: part(pipelinesAt) != 0,
-		},
-	}
+	*c = Conn{}
+	c.Next, c.flags, c.view = next, flags(part(flagsAt)), view
+	c.body = http1.LoadBody(int64(notes[0]), part(requestStateAt))
+
+	r := &c.responses
+	r.heard, r.heads = uint32(notes[2]), uint32(notes[2]>>32)
+	r.scanner = http1.ResumeResponse(http1.LoadBody(int64(notes[1]), part(responseStateAt)))
+	r.open, r.trust = part(openAt), trust(part(trustAt))
+	r.upgrading, r.pipelines = part(upgradingAt) != 0, part(pipelinesAt) != 0
 }
 
 // Limit returns the function's first byte that must not reach the server.

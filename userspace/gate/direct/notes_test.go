@@ -35,7 +35,8 @@ func TestLayoutOfTheNotes(t *testing.T) {
 		if got := s.Notes(); got != c.want {
 			t.Errorf("%s: the notes are %#x, want %#x", c.name, got, c.want)
 		}
-		if loaded := Load(s.Next, c.want, View{}); loaded.Notes() != c.want {
+		var loaded Conn
+		if loaded.Load(s.Next, c.want, View{}); loaded.Notes() != c.want {
 			t.Errorf("%s: loaded, the notes are %#x, want %#x", c.name, loaded.Notes(), c.want)
 		}
 	}
