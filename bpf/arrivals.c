@@ -95,28 +95,26 @@ static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
 	return s->control;
 }
 
-// Tells whether a socket was accepted or has connected. `own` and `port` are its local end.
-static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct address *own, __u16 port)
+// Tells whether a socket was accepted or has connected. It may have no flow.
+static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct flow *flow)
 {
-	enum role *role = bpf_sk_storage_get(&roles, sk, NULL, 0);
 	bool listens = sk->state == BPF_TCP_LISTEN;
 	struct bpf_sock *listener;
-	const struct flow *flow;
+	struct tuple own;
+	enum role *role;
 
-	if (sk->state == BPF_TCP_SYN_SENT) {
-		if (role)
-			*role = ROLE_CLIENT;
+	// on_call gives a socket its speech at the SYN.
+	if (sk->state == BPF_TCP_SYN_SENT || (!listens && flow && flow->speech != SPEECH_UNKNOWN))
 		return ROLE_CLIENT;
-	}
-	if (!role && !listens && (flow = bpf_sk_storage_get(&sockets, sk, NULL, 0)) && flow->speech != SPEECH_UNKNOWN)
-		return ROLE_CLIENT;
-	if (!role && !(role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)))
+	role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	if (!role)
 		return ROLE_UNKNOWN;
 	if (listens) {
 		*role = ROLE_SERVER;
 	} else if (*role == ROLE_UNKNOWN) { // the connection is older than this program
 		*role = ROLE_CLIENT;
-		if ((listener = listener_at(skb, own, port))) {
+		read_dialled(skb, sk, &own);
+		if ((listener = listener_at(skb, &own.src, own.sport))) {
 			*role = ROLE_SERVER;
 			bpf_sk_release(listener);
 		}
@@ -301,7 +299,7 @@ int on_arrival(struct __sk_buff *skb)
 {
 	struct sighting s = {.sk = tcp_socket(skb)};
 
-	if (!s.sk || !parse_tcp(skb, 0, &s.p) || role_of(skb, s.sk, &s.p.tuple.dst, s.p.tuple.dport) != ROLE_SERVER)
+	if (!s.sk || role_of(skb, s.sk, bpf_sk_storage_get(&sockets, s.sk, NULL, 0)) != ROLE_SERVER || !parse_tcp(skb, 0, &s.p))
 		return PASS;
 	// TCP ignores a SYN on an open connection.
 	if (s.p.flags & TCP_SYN && (s.p.flags & TCP_ACK || s.sk->state != BPF_TCP_LISTEN))
@@ -327,7 +325,7 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 	struct send *send;
 	__u64 socket;
 
-	if (!news && d->bytes < WORTH_REPORTING && now - d->reported_at < SECOND)
+	if ((!news && d->bytes < WORTH_REPORTING && now - d->reported_at < SECOND) || is_chatter(skb, &s->p))
 		return;
 	if (!has_share(s->function, sizeof(*send)) || !(send = bpf_ringbuf_reserve(&events, sizeof(*send), 0)))
 		return; // the next segment tries again
@@ -354,14 +352,13 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 		__sync_fetch_and_add(&s->control->sends, 1);
 }
 
-static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
+static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s, struct flow *flow)
 {
-	struct flow *flow = bpf_sk_storage_get(&sockets, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	const struct packet *p = &s->p;
 	struct dialogue *d;
 	enum speech before;
 
-	if (!flow)
+	if (!flow && !(flow = bpf_sk_storage_get(&sockets, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)))
 		return;
 	if (p->flags & TCP_SYN) {
 		flow->speech = SPEECH_NONE;
@@ -378,7 +375,7 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s)
 		d->bytes += p->end - p->seq;
 		d->sent = p->end;
 	}
-	if (!is_chatter(skb, p) && identify(skb, s) && s->control->acting)
+	if (identify(skb, s) && s->control->acting)
 		report_send(skb, s, d);
 }
 
@@ -412,16 +409,22 @@ SEC("cgroup_skb/egress")
 int on_departure(struct __sk_buff *skb)
 {
 	struct sighting s = {.sk = tcp_socket(skb)};
+	struct flow *flow;
 	struct tuple own;
 
-	if (!s.sk || !parse_tcp(skb, 0, &s.p) || (s.p.end == s.p.seq && !(s.p.flags & TCP_SYN)))
+	if (!s.sk)
 		return PASS;
-	read_dialled(skb, s.sk, &own); // the packet has been through NAT
-	switch (role_of(skb, s.sk, &own.src, own.sport)) {
+	flow = bpf_sk_storage_get(&sockets, s.sk, NULL, 0);
+	if (flow && flow->speech == SPEECH_OTHER && s.sk->state != BPF_TCP_SYN_SENT && s.sk->state != BPF_TCP_LISTEN)
+		return PASS; // a call that is not TLS has nothing more to report
+	if (!parse_tcp(skb, 0, &s.p) || (s.p.end == s.p.seq && !(s.p.flags & TCP_SYN)))
+		return PASS;
+	switch (role_of(skb, s.sk, flow)) {
 	case ROLE_CLIENT:
-		on_call(skb, &s);
+		on_call(skb, &s, flow);
 		break;
 	case ROLE_SERVER:
+		read_dialled(skb, s.sk, &own); // the packet has been through NAT
 		s.p.tuple = reversed(&own);
 		on_response(skb, &s);
 		break;

@@ -57,6 +57,27 @@ static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct
 	return !bpf_map_lookup_elem(&agents, &id);
 }
 
+// The agent adds one to this after each change to what classify reads.
+__u32 selection_edition;
+// The latest results of classify: the edition, whether it was a function's, and the low half
+// of the cgroup's id, which no two living cgroups share.
+__u64 classified[256];
+
+// Returns what classify would, mostly without its lookups.
+static __always_inline bool may_be_function(struct __sk_buff *skb)
+{
+	const __u64 yes = 1ULL << 32;
+	__u32 cgroup = bpf_skb_cgroup_id(skb);
+	__u64 stamp = (__u64)(*(volatile __u32 *)&selection_edition) << 33 | cgroup;
+	volatile __u64 *kept = &classified[cgroup % (sizeof(classified) / sizeof(*classified))];
+	__u64 result = *kept;
+	struct standing s = {};
+
+	if ((result & ~yes) != stamp)
+		*kept = result = classify(skb, true, &s) ? stamp | yes : stamp;
+	return result & yes;
+}
+
 static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)
 {
 	bool ipv4 = is_mapped(value);
@@ -70,7 +91,9 @@ static __always_inline bool guarded(const struct selection *s, struct address ds
 {
 	struct address port = {{bpf_htonl(dport)}};
 
-	if (!s->function || listed(s, LIST_SKIP_PORTS, port) || listed(s, LIST_SKIP_CIDRS, dst))
+	if (!s->function)
+		return false;
+	if (s->flags & SELECTION_SKIPS && (listed(s, LIST_SKIP_PORTS, port) || listed(s, LIST_SKIP_CIDRS, dst)))
 		return false;
 	if (s->flags & SELECTION_ONLY_PORTS && !listed(s, LIST_ONLY_PORTS, port))
 		return false;

@@ -21,6 +21,7 @@ enum selection_flag {
 	SELECTION_CONTAINER = 1 << 3,  // its parent is a pod
 	SELECTION_ONLY_PORTS = 1 << 4, // LIST_ONLY_PORTS is not empty
 	SELECTION_ONLY_CIDRS = 1 << 5, // LIST_ONLY_CIDRS is not empty
+	SELECTION_SKIPS = 1 << 6,      // LIST_SKIP_PORTS or LIST_SKIP_CIDRS is not empty
 };
 
 struct selection {

@@ -231,9 +231,9 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	__u64 netns;
 	bool alive;
 
-	if (c->tp->snd_una != c->tp->snd_nxt || !parse_tcp(skb, 0, &p) || !starts_like_request(skb, &p))
+	if (!may_be_function(skb) || c->tp->snd_una != c->tp->snd_nxt)
 		return ALLOW;
-	if (!adopting || !classify(skb, true, &s))
+	if (!parse_tcp(skb, 0, &p) || !starts_like_request(skb, &p) || !adopting || !classify(skb, true, &s))
 		return ALLOW;
 	alive = agent_alive();
 	if (alive ? s.unclassified : !(s.selection->flags & SELECTION_DENY))

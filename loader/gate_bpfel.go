@@ -198,6 +198,7 @@ const (
 	gateSelectionFlagSELECTION_CONTAINER  gateSelectionFlag = 8
 	gateSelectionFlagSELECTION_ONLY_PORTS gateSelectionFlag = 16
 	gateSelectionFlagSELECTION_ONLY_CIDRS gateSelectionFlag = 32
+	gateSelectionFlagSELECTION_SKIPS      gateSelectionFlag = 64
 )
 
 type gateSender uint32
@@ -306,10 +307,12 @@ const (
 	gateProgReadClock          = "read_clock"
 	gateProgUncountSlot        = "uncount_slot"
 	gateVarAdopting            = "adopting"
+	gateVarClassified          = "classified"
 	gateVarHasSetRetval        = "has_set_retval"
 	gateVarKernelTime          = "kernel_time"
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
+	gateVarSelectionEdition    = "selection_edition"
 	gateVarUntrackedMark       = "untracked_mark"
 )
 
@@ -398,12 +401,14 @@ type gateMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type gateVariableSpecs struct {
-	Adopting       *ebpf.VariableSpec `ebpf:"adopting"`
-	HasSetRetval   *ebpf.VariableSpec `ebpf:"has_set_retval"`
-	KernelTime     *ebpf.VariableSpec `ebpf:"kernel_time"`
-	MaxConnections *ebpf.VariableSpec `ebpf:"max_connections"`
-	OwnCgroup      *ebpf.VariableSpec `ebpf:"own_cgroup"`
-	UntrackedMark  *ebpf.VariableSpec `ebpf:"untracked_mark"`
+	Adopting         *ebpf.VariableSpec `ebpf:"adopting"`
+	Classified       *ebpf.VariableSpec `ebpf:"classified"`
+	HasSetRetval     *ebpf.VariableSpec `ebpf:"has_set_retval"`
+	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
+	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
+	OwnCgroup        *ebpf.VariableSpec `ebpf:"own_cgroup"`
+	SelectionEdition *ebpf.VariableSpec `ebpf:"selection_edition"`
+	UntrackedMark    *ebpf.VariableSpec `ebpf:"untracked_mark"`
 }
 
 // gateObjects contains all objects after they have been loaded into the kernel.
@@ -471,12 +476,14 @@ func (m *gateMaps) Close() error {
 //
 // It can be passed to loadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type gateVariables struct {
-	Adopting       *ebpf.Variable `ebpf:"adopting"`
-	HasSetRetval   *ebpf.Variable `ebpf:"has_set_retval"`
-	KernelTime     *ebpf.Variable `ebpf:"kernel_time"`
-	MaxConnections *ebpf.Variable `ebpf:"max_connections"`
-	OwnCgroup      *ebpf.Variable `ebpf:"own_cgroup"`
-	UntrackedMark  *ebpf.Variable `ebpf:"untracked_mark"`
+	Adopting         *ebpf.Variable `ebpf:"adopting"`
+	Classified       *ebpf.Variable `ebpf:"classified"`
+	HasSetRetval     *ebpf.Variable `ebpf:"has_set_retval"`
+	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
+	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
+	OwnCgroup        *ebpf.Variable `ebpf:"own_cgroup"`
+	SelectionEdition *ebpf.Variable `ebpf:"selection_edition"`
+	UntrackedMark    *ebpf.Variable `ebpf:"untracked_mark"`
 }
 
 // gatePrograms contains all programs after they have been loaded into the kernel.

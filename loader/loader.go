@@ -56,6 +56,7 @@ type Datapath struct {
 	mu      sync.Mutex
 	filters map[string]*filter // by content
 	lastID  uint32
+	edition uint32           // see reclassify
 	entries map[uint64]entry // by cgroup id
 	// balancedRoot is the cgroup root, if another program sees connect() there before ours.
 	balancedRoot string
@@ -134,7 +135,9 @@ func (d *Datapath) exemptSelf() error {
 // ForgetOtherAgents ends the exemption of other agents' cgroups. Call it once
 // they have exited.
 func (d *Datapath) ForgetOtherAgents() error {
-	return deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup })
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return errors.Join(deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup }), d.reclassify())
 }
 
 // lightBeacon puts a socket that nobody can reach where the programs look for

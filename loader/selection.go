@@ -64,7 +64,7 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 		}
 	}
 	if err == nil && (!known || old.value != next.value) {
-		err = d.objects.Cgroups.Put(id, &next.value)
+		err = errors.Join(d.objects.Cgroups.Put(id, &next.value), d.reclassify())
 	}
 	if err != nil {
 		return errors.Join(err, d.release(next))
@@ -83,7 +83,14 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 	if d.balancedRoot != "" {
 		_ = os.RemoveAll(d.state.dialPin(id)) // otherwise the next agent does
 	}
-	return errors.Join(ignore(d.objects.Cgroups.Delete(id), ebpf.ErrKeyNotExist), d.release(old))
+	return errors.Join(ignore(d.objects.Cgroups.Delete(id), ebpf.ErrKeyNotExist), d.reclassify(), d.release(old))
+}
+
+// reclassify has the programs forget which cgroups are functions. It must follow each change
+// that bears on that, and needs mu.
+func (d *Datapath) reclassify() error {
+	d.edition++
+	return d.objects.SelectionEdition.Set(d.edition)
 }
 
 func (d *Datapath) selection(s policy.Selection) (gateSelection, *filter, error) {
@@ -96,6 +103,7 @@ func (d *Datapath) selection(s policy.Selection) (gateSelection, *filter, error)
 		Function: functionID(s.Function),
 		Filter:   f.id,
 		Flags: flagIf(p.DenyWhenDown, gateSelectionFlagSELECTION_DENY) |
+			flagIf(len(p.Skip.Ports)+len(p.Skip.CIDRs) > 0, gateSelectionFlagSELECTION_SKIPS) |
 			flagIf(len(p.Only.Ports) > 0, gateSelectionFlagSELECTION_ONLY_PORTS) |
 			flagIf(len(p.Only.CIDRs) > 0, gateSelectionFlagSELECTION_ONLY_CIDRS),
 	}, f, err
