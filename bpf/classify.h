@@ -57,13 +57,13 @@ static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct
 	return !bpf_map_lookup_elem(&agents, &id);
 }
 
-// The agent adds one to this after each change to what classify reads.
+// The agent adds one to this after each change that can make a cgroup a function's.
 __u32 selection_edition;
 // The latest results of classify: the edition, whether it was a function's, and the low half
 // of the cgroup's id, which no two living cgroups share.
 __u64 classified[256];
 
-// Returns what classify would, mostly without its lookups.
+// Returns false if classify would, mostly without its lookups.
 static __always_inline bool may_be_function(struct __sk_buff *skb)
 {
 	const __u64 yes = 1ULL << 32;

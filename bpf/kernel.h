@@ -59,14 +59,9 @@ struct tcp_sock {
 
 #pragma clang attribute pop
 
-// Linux has this from 6.2 on. What it returns can be read with no further call.
-extern void *bpf_cast_to_kern_ctx(void *ctx) __ksym __weak;
-
-// These programs have bpf_get_netns_cookie only from Linux 6.15 on, and there it needs a socket.
+// These programs have bpf_get_netns_cookie only from Linux 6.15 on.
 static __always_inline __u64 netns_of(struct __sk_buff *skb)
 {
-	if (bpf_cast_to_kern_ctx)
-		return ((struct sk_buff *)bpf_cast_to_kern_ctx(skb))->dev->nd_net.net->net_cookie;
 	return BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net, net_cookie);
 }
 

@@ -12,7 +12,7 @@ import (
 func TestTheProgramsNeedNothingNewerThanLinux515(t *testing.T) {
 	const (
 		lastHelper, lastMap, lastProgram = asm.FnTaskPtRegs, ebpf.TaskStorage, ebpf.Syscall
-		probed, probedKfunc              = asm.FnSetRetval, "bpf_cast_to_kern_ctx"
+		probed                           = asm.FnSetRetval
 	)
 	for _, load := range []func() (*ebpf.CollectionSpec, error){loadGate, loadArrivals} {
 		spec, err := load()
@@ -30,8 +30,7 @@ func TestTheProgramsNeedNothingNewerThanLinux515(t *testing.T) {
 			}
 			for _, ins := range program.Instructions {
 				helper := asm.BuiltinFunc(ins.Constant)
-				newerKfunc := ins.IsKfuncCall() && ins.Reference() != probedKfunc
-				if newerKfunc || ins.IsBuiltinCall() && helper > lastHelper && helper != probed || isVersion4(ins) {
+				if ins.IsKfuncCall() || ins.IsBuiltinCall() && helper > lastHelper && helper != probed || isVersion4(ins) {
 					t.Errorf("%s has %v", name, ins)
 				}
 			}

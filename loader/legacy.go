@@ -41,9 +41,9 @@ func (h *Hooks) RemoveLegacy() error {
 // agent runs, it would answer that by putting back its own rules in both chains.
 func removePrerouting() error {
 	var conn nftables.Conn
-	chain := &nftables.Chain{Table: nfTable, Name: "prerouting"}
-	if rules, _ := conn.GetRules(nfTable, chain); len(rules) == 0 {
-		return nil // a transaction that fails takes the kernel milliseconds
+	chain, err := conn.ListChain(nfTable, "prerouting") // a deletion that fails takes the kernel milliseconds
+	if err != nil {
+		return nil //nolint:nilerr // the library hides ENOENT, and a chain that stays only costs time
 	}
 	conn.DelChain(chain)
 	return ignore(conn.Flush(), unix.ENOENT)
