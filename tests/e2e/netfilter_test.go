@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"io"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -210,4 +211,37 @@ func TestAFlushedRulesetIsRestored(t *testing.T) {
 	rig.Await(t, "changes", func() string { return guarded.Changes(node.State()) }, "")
 	addChain(t, node.Host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, remote.IP, 8080, 8080))
 	wantGuarded(t, a, "http://"+rig.Addr(rig.Silent, 80))
+}
+
+// After a refusal the two ends of a connection count their bytes differently. If both are
+// local, connection tracking sees the packets of both.
+func TestAFirewallThatDropsInvalidPacketsOnLoopback(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	host := w.function.Host
+	invalid := slices.Concat(nftState(expr.CtStateBitINVALID), nftDrop)
+	addChain(t, host, filterInput, invalid)
+	addChain(t, host, filterOutput, invalid)
+	addChain(t, host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, host.IP, wiretapPort, wiretapPort))
+	listener := host.Listen(wiretapPort)
+	wantUsable := func(client, server *wireEnd, spent rig.Trace) {
+		t.Helper()
+		for range 3 {
+			client.wantRefused(server, spent)
+		}
+		client.Close()
+		server.wantEnd(io.EOF)
+		server.Close()
+	}
+
+	for _, address := range []string{host.Addr(wiretapPort), host.Addr6(wiretapPort), rig.Addr(rig.Silent, 80)} {
+		t.Log("taken over, to", address)
+		client, server := wire(t, w.function, address, listener)
+		client.wantCharged(server)
+		wantUsable(client, server, w.spentTrace())
+
+		t.Log("answered by the gate first, to", address)
+		wantUsable(w.wireAnswered(w.function, address, listener))
+	}
+	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
 }

@@ -26,31 +26,31 @@ type standIn struct {
 func (c *connection) Answer(a direct.Answer) bool {
 	g, tcp := c.gate, &c.latest.TCP
 	fits := len(a.Text) <= int(min(uint32(tcp.MSS), tcp.ReceiveWindow))
-	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn(a.To) {
+	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn() {
 		return false
 	}
 
+	// Connection tracking must see the answer as it would the server's own packet. Then NAT
+	// undoes its work, and the function's acknowledgement is not taken for invalid.
 	way := packet.Way{Interface: a.To.Way.Interface, Priority: loader.AnswerPriority}
-	function, server := a.To.Ends() // NAT undoes its work, as on the server's own packets
+	function, server := a.To.Ends()
 	_, stamped := a.To.Timestamp()
 	s := packet.Forge(a.To.AppendLinkBack(g.frame[:0]), packet.Fields{
 		Src: server, Dst: function, Seq: a.Seq, Ack: a.Ack, Flags: packet.ACK | packet.PSH,
 		Window: uint16(tcp.SendWindow >> tcp.SendScale), Stamped: stamped, Clock: tcp.ServerClock, Echo: a.Clock,
 	}, a.Text)
 	s.Way, c.standIn.swept = way, false
-	g.batch.Transmit(c.sockets, &s)
+	if way.Interface == loader.LoopbackIndex {
+		g.batch.Originate(c.sockets, &s)
+	} else {
+		g.batch.Transmit(c.sockets, &s)
+	}
 	return true
 }
 
 // beginStandingIn never waits. So it fails in a namespace that has had no takeover yet,
 // which lacks the program that receives an answer.
-func (c *connection) beginStandingIn(request *packet.Segment) bool {
-	// Connection tracking does not see an answer on lo, and so NAT would stop translating the
-	// function's packets. After a crash, their resets would then miss the server.
-	src, dst := request.Ends()
-	if request.Way.Interface == loader.LoopbackIndex && c.latest.Dialled() != (loader.Tuple{Src: src, Dst: dst}) {
-		return false
-	}
+func (c *connection) beginStandingIn() bool {
 	g := c.gate
 	lease := g.Roster.TryAcquire(c.latest.Cgroup)
 	if lease == nil {

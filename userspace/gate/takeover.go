@@ -13,6 +13,7 @@ import (
 	"egress-guard/loader"
 	"egress-guard/userspace/functions"
 	"egress-guard/userspace/gate/direct"
+	"egress-guard/userspace/linux/conntrack"
 	"egress-guard/userspace/linux/inject"
 	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/repair"
@@ -159,6 +160,12 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 	turn.End()
 	if err != nil {
 		return nil, err
+	}
+	if relay.Way.Interface == loader.LoopbackIndex {
+		// Connection tracking sees the packets of both real ends here, and none of the agent's.
+		// It would call them invalid once the two ends count their bytes differently. This fails
+		// where nothing is tracked, which is the usual case.
+		_ = ns.Do(func() error { return conntrack.IgnoreWindows(relay.Dialled.Src, relay.Dialled.Dst) })
 	}
 	// This leg never leaves the host, where pacing, as in BBR, only costs timers.
 	_ = withDescriptor(relay.client, func(fd int) error { return unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno") })
