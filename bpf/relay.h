@@ -113,8 +113,6 @@ static __always_inline int send_back(struct __sk_buff *skb, __u32 link_header)
 
 	skb->tc_index = TO_FUNCTION;
 	skb->priority = 0;
-	if (skb->ifindex == LOOPBACK_IFINDEX)
-		return TC_ACT_UNSPEC; // its route already ends here
 	if (link_header)
 		return bpf_redirect(skb->ifindex, BPF_F_INGRESS);
 	return deliver(skb, &p, &link, skb->ifindex, BPF_F_INGRESS);

@@ -187,7 +187,10 @@ func TestAConnectionThatTheGateAnsweredIsResetAfterACrash(t *testing.T) {
 	meshed := w.node.Container("/fn/a")
 	addChain(t, meshed.Host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, meshed.Host.IP, wiretapPort, wiretapPort))
 	sidecar := meshed.Host.Listen(wiretapPort)
-	local, localServer, _ := w.wireAnswered(meshed, rig.Addr(rig.Silent, 80), sidecar)
+	var local, localServer *wireEnd
+	for range 2 { // the first refusal in a namespace brings a takeover anyway
+		local, localServer, _ = w.wireRefused(meshed, rig.Addr(rig.Silent, 80), sidecar)
+	}
 
 	spoken, spokenServer, _ := w.connectAnswered()
 	used, usedServer, _ := w.connectAnswered()

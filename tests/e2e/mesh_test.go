@@ -32,20 +32,6 @@ func wantInboundUntouched(t *testing.T, m mesh, client *rig.Function, url string
 	}
 }
 
-// openAnswered is [wiretap.wireAnswered] for a real server.
-func openAnswered(t *testing.T, agent *rig.Agent, f *rig.Function, address string) (session *rig.Session) {
-	t.Helper()
-	rig.Eventually(t, "the gate answers on a connection to "+address, func() bool {
-		session = f.Open(address)
-		trace := rig.NewTrace()
-		for _, want := range []int{http.StatusOK, http.StatusOK, http.StatusTooManyRequests, http.StatusTooManyRequests} {
-			rig.Equal(t, "status", session.Get("/", trace).Status, want)
-		}
-		return agent.Answers(session)
-	})
-	return session
-}
-
 // wantEachMeshToWork checks both ways through each mesh. start returns a new pod's
 // application, and the proxy in its namespace.
 func wantEachMeshToWork(t *testing.T, node *rig.Node, agent *rig.Agent, start func(name string, m mesh) (app, proxy *rig.Function)) {
@@ -68,11 +54,9 @@ func wantEachMeshToWork(t *testing.T, node *rig.Node, agent *rig.Agent, start fu
 		wantInboundUntouched(t, m, client, app.Serve(8080, nil).URL)
 		rig.Equal(t, m.name+": charges", charges()-before, 4)
 
-		for _, session := range []*rig.Session{app.Open(api.Addr).Relay(), openAnswered(t, agent, app, api.Addr), openAnswered(t, agent, app, api.Addr6)} {
-			reply := session.Get("/long", rig.NewTrace())
-			rig.Equal(t, m.name+": a long answer after a refusal is whole", reply.Body == long, true)
-			rig.Equal(t, m.name+": its proxy", reply.Header.Get(viaHeader), m.name)
-		}
+		reply := app.Open(api.Addr).Relay().Get("/long", rig.NewTrace())
+		rig.Equal(t, m.name+": a long answer after a refusal is whole", reply.Body == long, true)
+		rig.Equal(t, m.name+": its proxy", reply.Header.Get(viaHeader), m.name)
 	}
 }
 

@@ -224,24 +224,22 @@ func TestAFirewallThatDropsInvalidPacketsOnLoopback(t *testing.T) {
 	addChain(t, host, filterOutput, invalid)
 	addChain(t, host, natOutput, nftTranslate(80, expr.NATTypeDestNAT, host.IP, wiretapPort, wiretapPort))
 	listener := host.Listen(wiretapPort)
-	wantUsable := func(client, server *wireEnd, spent rig.Trace) {
-		t.Helper()
-		for range 3 {
-			client.wantRefused(server, spent)
-		}
-		client.Close()
-		server.wantEnd(io.EOF)
-		server.Close()
-	}
 
 	for _, address := range []string{host.Addr(wiretapPort), host.Addr6(wiretapPort), rig.Addr(rig.Silent, 80)} {
-		t.Log("taken over, to", address)
-		client, server := wire(t, w.function, address, listener)
-		client.wantCharged(server)
-		wantUsable(client, server, w.spentTrace())
-
-		t.Log("answered by the gate first, to", address)
-		wantUsable(w.wireAnswered(w.function, address, listener))
+		for _, functionEnds := range []bool{true, false} {
+			for linger, want := range map[int]error{-1: io.EOF, 0: syscall.ECONNRESET} {
+				t.Log(address, "ended by the function:", functionEnds, "with:", want)
+				closing, other, spent := w.wireRefused(w.function, address, listener)
+				closing.wantRefused(other, spent)
+				if !functionEnds {
+					closing, other = other, closing
+				}
+				rig.Check(t, closing.SetLinger(linger))
+				closing.Close()
+				other.wantEnd(want)
+				other.Close()
+			}
+		}
 	}
 	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
 }

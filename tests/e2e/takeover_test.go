@@ -129,6 +129,18 @@ func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
 // wantTakeover checks that a connection to each address carries large messages
 // both before and after a refusal, and then ends cleanly. So must one after a row of refusals.
 func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses ...string) {
+	w.t.Helper()
+	w.wantTakeoverAtARefusal(f, listener, addresses...)
+	body := decoys(rig.Scale(1<<20, 100<<10))
+	for _, address := range addresses {
+		w.t.Log(address, "after a row of refusals")
+		client, server, _ := w.wireAnswered(f, address, listener)
+		client.say(server, framing(sized).request(body))
+		server.say(client, framing(chunked).response(body))
+	}
+}
+
+func (w *wiretap) wantTakeoverAtARefusal(f *rig.Function, listener net.Listener, addresses ...string) {
 	t := w.t
 	t.Helper()
 	body := decoys(rig.Scale(1<<20, 100<<10))
@@ -146,19 +158,15 @@ func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses
 		server.wantEnd(io.EOF)
 		server.Close()
 		client.wantEnd(io.EOF)
-
-		t.Log(address, "after a row of refusals")
-		client, server, _ = w.wireAnswered(f, address, listener)
-		client.say(server, framing(sized).request(body))
-		server.say(client, framing(chunked).response(body))
 	}
 }
 
+// The gate never answers on lo.
 func takeoverOnLoopback(_ *testing.T, w *wiretap) {
 	host := w.function.Host
-	w.wantTakeover(w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
+	w.wantTakeoverAtARefusal(w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
 	// A sidecar is in a guarded cgroup itself.
-	w.wantTakeover(w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
+	w.wantTakeoverAtARefusal(w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
 }
 
 func takeoverOnDevices(_ *testing.T, w *wiretap) {
@@ -186,7 +194,7 @@ func takeoverThroughNAT(t *testing.T, w *wiretap) {
 	w.wantTakeover(f, far, services(80)...)
 	w.wantTakeover(f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
 	w.wantTakeover(f, masked, services(81)...)
-	w.wantTakeover(f, near, services(82)...)
+	w.wantTakeoverAtARefusal(f, near, services(82)...) // the gate never answers there
 }
 
 // Where br_netfilter is loaded, it is on in every new namespace. It undoes the

@@ -26,31 +26,31 @@ type standIn struct {
 func (c *connection) Answer(a direct.Answer) bool {
 	g, tcp := c.gate, &c.latest.TCP
 	fits := len(a.Text) <= int(min(uint32(tcp.MSS), tcp.ReceiveWindow))
-	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn() {
+	if g.unanswering > 0 || !fits || c.standIn.lease == nil && !c.beginStandingIn(a.To) {
 		return false
 	}
 
-	// Connection tracking must see the answer as it would the server's own packet. Then NAT
-	// undoes its work, and the function's acknowledgement is not taken for invalid.
 	way := packet.Way{Interface: a.To.Way.Interface, Priority: loader.AnswerPriority}
-	function, server := a.To.Ends()
+	function, server := a.To.Ends() // NAT undoes its work, as on the server's own packets
 	_, stamped := a.To.Timestamp()
 	s := packet.Forge(a.To.AppendLinkBack(g.frame[:0]), packet.Fields{
 		Src: server, Dst: function, Seq: a.Seq, Ack: a.Ack, Flags: packet.ACK | packet.PSH,
 		Window: uint16(tcp.SendWindow >> tcp.SendScale), Stamped: stamped, Clock: tcp.ServerClock, Echo: a.Clock,
 	}, a.Text)
 	s.Way, c.standIn.swept = way, false
-	if way.Interface == loader.LoopbackIndex {
-		g.batch.Originate(c.sockets, &s)
-	} else {
-		g.batch.Transmit(c.sockets, &s)
-	}
+	g.batch.Transmit(c.sockets, &s)
 	return true
 }
 
 // beginStandingIn never waits. So it fails in a namespace that has had no takeover yet,
 // which lacks the program that receives an answer.
-func (c *connection) beginStandingIn() bool {
+func (c *connection) beginStandingIn(request *packet.Segment) bool {
+	// On lo, connection tracking must first be told to ignore the windows, and that may wait:
+	// see relaxTracking. It is no help to let it see the answer, for it would then take the
+	// server's reset for invalid.
+	if request.Way.Interface == loader.LoopbackIndex {
+		return false
+	}
 	g := c.gate
 	lease := g.Roster.TryAcquire(c.latest.Cgroup)
 	if lease == nil {

@@ -162,10 +162,7 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 		return nil, err
 	}
 	if relay.Way.Interface == loader.LoopbackIndex {
-		// Connection tracking sees the packets of both real ends here, and none of the agent's.
-		// It would call them invalid once the two ends count their bytes differently. This fails
-		// where nothing is tracked, which is the usual case.
-		_ = ns.Do(func() error { return conntrack.IgnoreWindows(relay.Dialled.Src, relay.Dialled.Dst) })
+		g.relaxTracking(relay)
 	}
 	// This leg never leaves the host, where pacing, as in BBR, only costs timers.
 	_ = withDescriptor(relay.client, func(fd int) error { return unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno") })
@@ -185,6 +182,16 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 		return relay, err
 	}
 	return relay, withDescriptor(relay.upstream, repair.Probe)
+}
+
+// relaxTracking is for a relay whose real ends are both on lo. Connection tracking sees the
+// packets of both there, and none of the agent's. It would call them invalid once the two
+// ends count their bytes differently.
+func (g *Gate) relaxTracking(r *relay) {
+	err := r.namespace.Handle().Do(func() error { return conntrack.IgnoreWindows(r.Dialled.Src, r.Dialled.Dst) })
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		g.warn(r.function, "a firewall may drop a local connection's packets as invalid; load nf_conntrack_netlink", err)
+	}
 }
 
 // describeEnds returns the socket that stands in for the server, and the one that
