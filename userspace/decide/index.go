@@ -11,8 +11,9 @@ import (
 // these fixed buckets.
 type index struct {
 	seed maphash.Seed // secret, because outside callers choose the ids
-	// Each bucket lists the first sightings of its traces.
-	buckets [2 * maxSightings]*sighting
+	// Each bucket lists the first sightings of its traces. Most are empty, so that a new trace
+	// is seldom compared with a sighting that has left the cache.
+	buckets [8 * maxSightings]*sighting
 }
 
 // link returns the pointer to a trace's first sighting, which is nil if it has none.
@@ -30,31 +31,48 @@ func (x *index) first(id trace.ID) *sighting { return *x.link(id) }
 // add puts a sighting at the head of its trace's.
 func (x *index) add(seen *sighting) {
 	link := x.link(seen.id)
-	seen.sibling, seen.nextTrace = *link, nil
-	if *link != nil {
-		seen.nextTrace = (*link).nextTrace
+	seen.sibling = *link
+	if head := *link; head != nil {
+		head.replaceBy(seen)
+	} else {
+		setLink(link, seen)
 	}
-	*link = seen
 }
 
+// remove need not search for a first sighting, whose bucket has mostly left the cache.
 func (x *index) remove(seen *sighting) {
-	link := x.link(seen.id)
-	switch before := *link; {
-	case before != seen:
+	switch {
+	case seen.link == nil:
+		before := x.first(seen.id)
 		for before.sibling != seen {
 			before = before.sibling
 		}
 		before.sibling = seen.sibling
 	case seen.sibling != nil:
-		*link, seen.sibling.nextTrace = seen.sibling, seen.nextTrace
+		seen.replaceBy(seen.sibling)
 	default:
-		*link = seen.nextTrace
+		setLink(seen.link, seen.nextTrace)
+		seen.link, seen.nextTrace = nil, nil
 	}
 }
 
 func (x *index) moveFirst(seen *sighting) {
-	if x.first(seen.id) != seen {
+	if seen.link == nil {
 		x.remove(seen)
 		x.add(seen)
+	}
+}
+
+// replaceBy gives a first sighting's place in its bucket to another.
+func (seen *sighting) replaceBy(other *sighting) {
+	setLink(seen.link, other)
+	setLink(&other.nextTrace, seen.nextTrace)
+	seen.link, seen.nextTrace = nil, nil
+}
+
+func setLink(link **sighting, to *sighting) {
+	*link = to
+	if to != nil {
+		to.link = link
 	}
 }

@@ -65,10 +65,12 @@ type party struct {
 
 // A sighting records whether one party has received or sent one trace.
 type sighting struct {
-	id        trace.ID
-	party     *party
-	sibling   *sighting // the next of the same trace
-	nextTrace *sighting // in the same bucket of the index
+	id      trace.ID
+	party   *party
+	sibling *sighting // the next of the same trace
+	// These two are nil unless it is the first of its trace.
+	nextTrace *sighting  // in the same bucket of the index
+	link      **sighting // what points to it there
 
 	queue        *queue
 	older, newer *sighting
@@ -158,7 +160,8 @@ func (s *sightings) touch(p *party, id trace.ID, now time.Duration) *sighting {
 		q.remove(seen)
 	} else {
 		seen = s.makeRoom(p, now)
-		*seen = sighting{id: id, party: p}
+		*seen = sighting{}
+		seen.id, seen.party = id, p
 		s.byTrace.add(seen)
 		s.count++
 	}
