@@ -249,19 +249,28 @@ static __always_inline bool can_send_on(struct __sk_buff *skb, const struct sigh
 	return ipv6 && (*ipv6 || is_ipv4(skb)) && !s->sk->bound_dev_if && !link_local(s->p.tuple.src);
 }
 
+// Returns the order for a segment's flow. Most nodes have none at all.
+static __always_inline struct order order_for(struct __sk_buff *skb, const struct sighting *s, bool opens)
+{
+	const struct order *found = NULL;
+	struct inbound inbound;
+
+	if (!s->control->orders)
+		return (struct order){};
+	inbound = (struct inbound){.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
+	if (opens) // the ports may have served an earlier connection
+		bpf_map_delete_elem(&orders, &inbound);
+	else
+		found = bpf_map_lookup_elem(&orders, &inbound);
+	return found ? *found : (struct order){};
+}
+
 static __always_inline int on_request(struct __sk_buff *skb, struct sighting *s)
 {
 	const struct packet *p = &s->p;
-	struct inbound inbound = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = p->tuple};
-	const struct order *found;
-	struct order order = {};
+	struct order order = order_for(skb, s, p->flags & TCP_SYN);
 	__u32 bytes = p->end - p->seq, copied = skb->len;
 	bool hold;
-
-	if (p->flags & TCP_SYN) // the ports may have served an earlier connection
-		bpf_map_delete_elem(&orders, &inbound);
-	else if ((found = bpf_map_lookup_elem(&orders, &inbound)))
-		order = *found;
 
 	if (p->flags & (TCP_SYN | TCP_RST)) {
 		hold = false;
@@ -384,16 +393,15 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s, s
 // Under `traces: inherited` they also show which requests are still being served.
 static __always_inline void on_response(struct __sk_buff *skb, struct sighting *s)
 {
-	struct inbound inbound = {.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
-	const struct order *order;
+	enum treatment treatment;
 	__u32 copied = skb->len;
 
 	if (s->p.end == s->p.seq || !identify(skb, s) || (s->owner.ignores && !s->owner.inherits))
 		return;
-	order = bpf_map_lookup_elem(&orders, &inbound);
-	if (order && order->treatment == TREAT_UNHELD && !s->owner.inherits)
+	treatment = order_for(skb, s, false).treatment;
+	if (treatment == TREAT_UNHELD && !s->owner.inherits)
 		return;
-	if (order && order->treatment == TREAT_REFUSING) {
+	if (treatment == TREAT_REFUSING) {
 		report(skb, s, EVENT_RESPONSE, copied, true);
 		return;
 	}

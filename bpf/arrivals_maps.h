@@ -55,6 +55,7 @@ struct control {
 	__u64 woken;  // when the agent was first needed since it last read, or 0
 	__u32 lapsed; // segments have passed because it did not answer
 	__u32 lost;   // some of those are not in the ring
+	__u32 orders; // at least as many as there are
 };
 
 enum event_kind {

@@ -25,6 +25,7 @@ type Arrivals struct {
 	mapped  []byte
 	control *arrivalsControl // the kernel's own memory
 	segment InboundSegment
+	ordered map[InboundFlow]struct{} // the flows that have an order, unless the kernel has dropped it
 }
 
 // LoadArrivals loads programs that are attached to nothing yet. They can hold a
@@ -46,7 +47,7 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 			arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced, arrivalsMapSockets: d.objects.Sockets,
 		}
 	}
-	a := &Arrivals{}
+	a := &Arrivals{ordered: map[InboundFlow]struct{}{}}
 	if err := spec.LoadAndAssign(&a.objects, &options); err != nil {
 		return nil, fmt.Errorf("load the eBPF programs for arrivals: %w", err)
 	}
@@ -133,15 +134,23 @@ type Order struct {
 	Treatment    Treatment
 }
 
-// SetOrder replaces a flow's order, and reports false if there is no room for it.
+// SetOrder replaces a flow's order, and reports false if there is no room for it. No two
+// calls may overlap.
 func (a *Arrivals) SetOrder(flow InboundFlow, order Order) bool {
 	key := arrivalsInbound{Cgroup: flow.Cgroup}
 	*(*gateTuple)(unsafe.Pointer(&key.Tuple)) = toTuple(Tuple{flow.Source, flow.Destination})
 	if order == (Order{}) {
 		_ = a.objects.Orders.Delete(&key) // fails only if there was none
-		return true
+		delete(a.ordered, flow)
+	} else {
+		value := arrivalsOrder{From: order.From, Length: order.Length, Treatment: arrivalsTreatment(order.Treatment)}
+		if a.objects.Orders.Put(&key, &value) != nil {
+			return false
+		}
+		a.ordered[flow] = struct{}{}
 	}
-	return a.objects.Orders.Put(&key, &arrivalsOrder{From: order.From, Length: order.Length, Treatment: arrivalsTreatment(order.Treatment)}) == nil
+	atomic.StoreUint32(&a.control.Orders, uint32(len(a.ordered)))
+	return true
 }
 
 // Act says whether sends are reported and arrivals held. Only one agent may act at

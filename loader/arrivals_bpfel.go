@@ -22,6 +22,8 @@ type arrivalsControl struct {
 	Woken   uint64
 	Lapsed  uint32
 	Lost    uint32
+	Orders  uint32
+	_       [4]byte
 }
 
 type arrivalsDeviceKey struct {

@@ -91,19 +91,18 @@ func decodeSend(raw *arrivalsSend) Send {
 
 // decode reports false for a segment that TCP would discard.
 func (s *InboundSegment) decode(event *arrivalsEvent, frame []byte) bool {
-	p, err := packet.Parse(frame, 0)
-	if err != nil {
+	// The fields are set one by one, because a literal would be built elsewhere and copied.
+	var err error
+	if s.Packet, err = packet.Parse(frame, 0); err != nil {
 		return false
 	}
+	p, ends := &s.Packet, event.ends()
 	p.Missing = int(event.Length - event.Copied)
-	ends := event.ends()
-	*s = InboundSegment{
-		Flow: InboundFlow{event.Cgroup, ends.Src, ends.Dst},
-		Seq:  p.Seq, Length: p.End() - p.Seq, Payload: p.Payload(), Ack: p.Ack(),
-		Opens: p.Opens(), Closes: p.FIN, Resets: p.Resets(),
-		Expected: event.RcvNxt, Sent: event.SndNxt, Written: event.WriteSeq, Connected: event.Connected,
-		Held: event.Kind == arrivalsEventKindEVENT_HELD, Netns: event.Netns, Packet: p,
-	}
+	s.Flow.Cgroup, s.Flow.Source, s.Flow.Destination = event.Cgroup, ends.Src, ends.Dst
+	s.Seq, s.Length, s.Payload, s.Ack = p.Seq, p.End()-p.Seq, p.Payload(), p.Ack()
+	s.Opens, s.Closes, s.Resets = p.Opens(), p.FIN, p.Resets()
+	s.Expected, s.Sent, s.Written, s.Connected = event.RcvNxt, event.SndNxt, event.WriteSeq, event.Connected
+	s.Held, s.Lapsed, s.Netns = event.Kind == arrivalsEventKindEVENT_HELD, false, event.Netns
 	if s.Opens {
 		s.Seq++
 	}

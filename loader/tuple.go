@@ -1,8 +1,8 @@
 package loader
 
 import (
-	"encoding/binary"
 	"net/netip"
+	"unsafe"
 )
 
 // Tuple is one direction of a connection. IPv4 addresses are not mapped.
@@ -20,17 +20,10 @@ func toTuple(t Tuple) gateTuple {
 }
 
 func fromAddress(a gateAddress) netip.Addr {
-	var bytes [16]byte
-	for i, word := range a.Words {
-		binary.NativeEndian.PutUint32(bytes[4*i:], word)
-	}
-	return netip.AddrFrom16(bytes).Unmap()
+	return netip.AddrFrom16(*(*[16]byte)(unsafe.Pointer(&a))).Unmap()
 }
 
 func toAddress(addr netip.Addr) (a gateAddress) {
-	bytes := addr.As16()
-	for i := range a.Words {
-		a.Words[i] = binary.NativeEndian.Uint32(bytes[4*i:])
-	}
+	*(*[16]byte)(unsafe.Pointer(&a)) = addr.As16()
 	return a
 }

@@ -55,6 +55,9 @@ func (c *Caller) Arrive(a Arrival) Decision {
 	return d
 }
 
+// HasStore reports whether charges go to a shared store.
+func (g *Guard) HasStore() bool { return g.options.Remote }
+
 // ArrivalMayWait reports whether an arrival of this trace, now, would have to
 // wait for the shared store.
 func (c *Caller) ArrivalMayWait(id trace.ID) bool {

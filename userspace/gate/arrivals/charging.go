@@ -121,7 +121,10 @@ func (f *function) otherTrace(cgroup uint64, fields header.Fields) trace.ID {
 
 // mayWait implements [host].
 func (f *function) mayWait(cgroup uint64, id trace.ID) bool {
-	caller := f.identify(cgroup).Caller
+	if o := f.observer; !o.charges || !o.charging.Guard.HasStore() {
+		return false
+	}
+	caller := f.lookUp(cgroup).Caller
 	return caller != nil && caller.ArrivalMayWait(id)
 }
 
