@@ -67,12 +67,13 @@ func (w *wiretap) connectAnswered() (client, server *wireEnd, spent rig.Trace) {
 	return w.wireAnswered(w.function, w.remote.Addr(wiretapPort), w.listener)
 }
 
-func TestAConnectionThatTheGateAnswersEndsAsAnyOther(t *testing.T) {
-	t.Parallel()
-	w := newWiretap(t)
+// wantEveryEndPassedOn has each end of a new connection close it, and reset it.
+func wantEveryEndPassedOn(t *testing.T, connect func() (client, server *wireEnd, spent rig.Trace)) {
+	t.Helper()
 	for _, functionEnds := range []bool{true, false} {
 		for linger, want := range map[int]error{-1: io.EOF, 0: syscall.ECONNRESET} {
-			closing, other, _ := w.connectAnswered()
+			t.Log("ended by the function:", functionEnds, "with:", want)
+			closing, other, _ := connect()
 			if !functionEnds {
 				closing, other = other, closing
 			}
@@ -82,6 +83,12 @@ func TestAConnectionThatTheGateAnswersEndsAsAnyOther(t *testing.T) {
 			other.Close()
 		}
 	}
+}
+
+func TestAConnectionThatTheGateAnswersEndsAsAnyOther(t *testing.T) {
+	t.Parallel()
+	w := newWiretap(t)
+	wantEveryEndPassedOn(t, w.connectAnswered)
 	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
 	rig.Await(t, "slots in use", w.agent.UsedSlots, 0)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -226,20 +225,12 @@ func TestAFirewallThatDropsInvalidPacketsOnLoopback(t *testing.T) {
 	listener := host.Listen(wiretapPort)
 
 	for _, address := range []string{host.Addr(wiretapPort), host.Addr6(wiretapPort), rig.Addr(rig.Silent, 80)} {
-		for _, functionEnds := range []bool{true, false} {
-			for linger, want := range map[int]error{-1: io.EOF, 0: syscall.ECONNRESET} {
-				t.Log(address, "ended by the function:", functionEnds, "with:", want)
-				closing, other, spent := w.wireRefused(w.function, address, listener)
-				closing.wantRefused(other, spent)
-				if !functionEnds {
-					closing, other = other, closing
-				}
-				rig.Check(t, closing.SetLinger(linger))
-				closing.Close()
-				other.wantEnd(want)
-				other.Close()
-			}
-		}
+		t.Log(address)
+		wantEveryEndPassedOn(t, func() (client, server *wireEnd, spent rig.Trace) {
+			client, server, spent = w.wireRefused(w.function, address, listener)
+			client.wantRefused(server, spent)
+			return client, server, spent
+		})
 	}
 	rig.Await(t, "open connections", w.agent.OpenConnections, 0)
 }
