@@ -143,6 +143,10 @@ func TestDirectConnectionsOutliveTheAgent(t *testing.T) {
 
 	t.Log("a crash and a restart")
 	messages = w.beginMessages()
+	// A crash loses the copies that the agent has taken from the ring and not yet read. It reads
+	// a function's records in order, so it has none left once a later call has passed.
+	client, server := w.connect()
+	client.call(server, rig.NewTrace())
 	w.agent.Kill()
 	w.agent = w.node.Start()
 	wantFollowed(messages)
