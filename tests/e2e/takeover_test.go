@@ -130,17 +130,18 @@ func takeoverAfterAGreeting(t *testing.T, w *wiretap) {
 // both before and after a refusal, and then ends cleanly. So must one after a row of refusals.
 func (w *wiretap) wantTakeover(f *rig.Function, listener net.Listener, addresses ...string) {
 	w.t.Helper()
-	w.wantTakeoverAtARefusal(f, listener, addresses...)
-	body := decoys(rig.Scale(1<<20, 100<<10))
-	for _, address := range addresses {
-		w.t.Log(address, "after a row of refusals")
-		client, server, _ := w.wireAnswered(f, address, listener)
-		client.say(server, framing(sized).request(body))
-		server.say(client, framing(chunked).response(body))
-	}
+	w.wantTakeoverWith(w.wireAnswered, f, listener, addresses)
 }
 
-func (w *wiretap) wantTakeoverAtARefusal(f *rig.Function, listener net.Listener, addresses ...string) {
+// wantLocalTakeover is wantTakeover for a server on lo, where the gate never answers.
+func (w *wiretap) wantLocalTakeover(f *rig.Function, listener net.Listener, addresses ...string) {
+	w.t.Helper()
+	w.wantTakeoverWith(w.wireRefused, f, listener, addresses)
+}
+
+type refusedWire func(f *rig.Function, address string, listener net.Listener) (client, server *wireEnd, spent rig.Trace)
+
+func (w *wiretap) wantTakeoverWith(afterRefusals refusedWire, f *rig.Function, listener net.Listener, addresses []string) {
 	t := w.t
 	t.Helper()
 	body := decoys(rig.Scale(1<<20, 100<<10))
@@ -158,15 +159,19 @@ func (w *wiretap) wantTakeoverAtARefusal(f *rig.Function, listener net.Listener,
 		server.wantEnd(io.EOF)
 		server.Close()
 		client.wantEnd(io.EOF)
+
+		t.Log(address, "after a row of refusals")
+		client, server, _ = afterRefusals(f, address, listener)
+		client.say(server, framing(sized).request(body))
+		server.say(client, framing(chunked).response(body))
 	}
 }
 
-// The gate never answers on lo.
 func takeoverOnLoopback(_ *testing.T, w *wiretap) {
 	host := w.function.Host
-	w.wantTakeoverAtARefusal(w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
+	w.wantLocalTakeover(w.function, host.Listen(80), "127.0.0.1:80", "[::1]:80", host.Addr(80), host.Addr6(80))
 	// A sidecar is in a guarded cgroup itself.
-	w.wantTakeoverAtARefusal(w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
+	w.wantLocalTakeover(w.function, w.function.Listen(81), "127.0.0.1:81", "[::1]:81")
 }
 
 func takeoverOnDevices(_ *testing.T, w *wiretap) {
@@ -194,7 +199,7 @@ func takeoverThroughNAT(t *testing.T, w *wiretap) {
 	w.wantTakeover(f, far, services(80)...)
 	w.wantTakeover(f, masked, w.remote.Addr(8081), w.remote.Addr6(8081))
 	w.wantTakeover(f, masked, services(81)...)
-	w.wantTakeoverAtARefusal(f, near, services(82)...) // the gate never answers there
+	w.wantLocalTakeover(f, near, services(82)...)
 }
 
 // Where br_netfilter is loaded, it is on in every new namespace. It undoes the
