@@ -196,8 +196,8 @@ struct end {
 };
 
 // These maps are pinned, and pass from one agent to the next. A map whose layout
-// or meaning changes needs a new name. The TC programs use no others, so that
-// they can be replaced one at a time.
+// or meaning changes needs a new name. The TC programs depend on no others, so
+// that they can be replaced one at a time.
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);

@@ -67,6 +67,17 @@ static __always_inline struct tuple reversed(const struct tuple *t)
 	return (struct tuple){t->dst, t->src, t->dport, t->sport};
 }
 
+static __always_inline bool same_tuple(const struct tuple *a, const struct tuple *b)
+{
+	const __u32 *x = (const __u32 *)a, *y = (const __u32 *)b;
+	__u32 differs = 0;
+
+#pragma unroll
+	for (__u32 i = 0; i < sizeof(*a) / sizeof(*x); i++)
+		differs |= x[i] ^ y[i];
+	return !differs;
+}
+
 // Context fields can only be read a word at a time.
 #define ADDRESS(field) ((struct address){{(field)[0], (field)[1], (field)[2], (field)[3]}})
 

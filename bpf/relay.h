@@ -118,24 +118,55 @@ static __always_inline int send_back(struct __sk_buff *skb, __u32 link_header)
 	return deliver(skb, &p, &link, skb->ifindex, BPF_F_INGRESS);
 }
 
+// The key of the relay that a packet last had, by the sum of its ports. `ends` is so large
+// that each lookup there misses the CPU's caches. A wrong hint only costs that lookup.
+__u64 relay_hints[4096];
+
+// Returns the hinted relay, if the packet is its server's or comes from one of its sockets.
+// No other relay can have those tuples: the SYN of a new connection ends the old relay, and
+// the agent makes up no tuple that is still in `ends`.
+static __always_inline struct relay *follow_hint(__u64 hint, const struct end_key *key, enum sender *sender)
+{
+	struct relay *relay = hint ? bpf_map_lookup_elem(&relays, &hint) : NULL;
+	struct tuple back = reversed(&key->tuple);
+
+	if (!relay || relay->ended || relay->netns != key->netns)
+		return NULL;
+	if (same_tuple(&back, &relay->wire))
+		*sender = SENDER_SERVER;
+	else if (same_tuple(&key->tuple, &relay->client))
+		*sender = SENDER_CLIENT;
+	else if (same_tuple(&key->tuple, &relay->upstream))
+		*sender = SENDER_UPSTREAM;
+	else
+		return NULL;
+	return relay;
+}
+
 // Finds the relay of a packet whose socket does not tell.
 static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 link_header, struct packet *p, enum sender *sender)
 {
 	const struct globals *g = shared();
 	struct end_key key = {};
 	const struct end *end;
+	volatile __u64 *hint;
 	struct relay *relay;
 
 	if (!g || !g->relays || !parse_tcp(skb, link_header, p))
 		return NULL;
 	key.netns = netns_of(skb);
 	key.tuple = p->tuple;
-	end = bpf_map_lookup_elem(&ends, &key);
-	if (!end || !(relay = bpf_map_lookup_elem(&relays, &end->socket)))
-		return NULL;
+	hint = &relay_hints[(p->tuple.sport + p->tuple.dport) % (sizeof(relay_hints) / sizeof(*relay_hints))];
+	if (!(relay = follow_hint(*hint, &key, sender))) {
+		end = bpf_map_lookup_elem(&ends, &key);
+		if (end || *hint) // most packets are no relay's, and must not pay for a write
+			*hint = end ? end->socket : 0;
+		if (!end || !(relay = bpf_map_lookup_elem(&relays, &end->socket)))
+			return NULL;
+		*sender = end->sender;
+	}
 	if ((p->flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
 		relay->ended = true;
-	*sender = end->sender;
 	return relay->ended ? NULL : relay;
 }
 

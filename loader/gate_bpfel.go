@@ -312,6 +312,7 @@ const (
 	gateVarKernelTime          = "kernel_time"
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
+	gateVarRelayHints          = "relay_hints"
 	gateVarSelectionEdition    = "selection_edition"
 	gateVarUntrackedMark       = "untracked_mark"
 )
@@ -407,6 +408,7 @@ type gateVariableSpecs struct {
 	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
 	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.VariableSpec `ebpf:"own_cgroup"`
+	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
 	SelectionEdition *ebpf.VariableSpec `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.VariableSpec `ebpf:"untracked_mark"`
 }
@@ -482,6 +484,7 @@ type gateVariables struct {
 	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
 	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.Variable `ebpf:"own_cgroup"`
+	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`
 	SelectionEdition *ebpf.Variable `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.Variable `ebpf:"untracked_mark"`
 }

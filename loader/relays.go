@@ -44,6 +44,12 @@ func (r *Relay) ends() map[gateEndKey]gateSender {
 	return ends
 }
 
+// HasRelay reports whether packets with a tuple belong to a relay, which may have closed.
+func (d *Datapath) HasRelay(netns uint64, tuple Tuple) bool {
+	key, end := gateEndKey{Netns: netns, Tuple: toTuple(tuple)}, gateEnd{}
+	return d.objects.Ends.Lookup(unsafe.Pointer(&key), unsafe.Pointer(&end)) == nil
+}
+
 // AddRelay brings the server's packets to the upstream socket from now on. The
 // function's follow once its slot is Relayed. After an error too, RemoveRelay undoes it.
 func (d *Datapath) AddRelay(r *Relay) error {

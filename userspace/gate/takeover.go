@@ -15,7 +15,6 @@ import (
 	"egress-guard/userspace/gate/direct"
 	"egress-guard/userspace/linux/conntrack"
 	"egress-guard/userspace/linux/inject"
-	"egress-guard/userspace/linux/netns"
 	"egress-guard/userspace/linux/repair"
 	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/wire/packet"
@@ -152,10 +151,9 @@ func (g *Gate) openRelay(c *connection, lease *functions.Lease, t *direct.Takeov
 		}
 		upstreamAddr = clientAddr
 	}
-	ns := relay.namespace.Handle()
 	turn := lease.Caller.Line().Take()
-	if relay.client, relay.Client, err = madeUpSocket(ns, clientAddr, client); err == nil {
-		relay.upstream, relay.Upstream, err = madeUpSocket(ns, upstreamAddr, upstream)
+	if relay.client, relay.Client, err = g.madeUpSocket(relay, clientAddr, client); err == nil {
+		relay.upstream, relay.Upstream, err = g.madeUpSocket(relay, upstreamAddr, upstream)
 	}
 	turn.End()
 	if err != nil {
@@ -254,20 +252,22 @@ var (
 	madeUp      atomic.Uint32
 )
 
-// madeUpSocket makes an end's socket with a tuple that no other socket has.
-func madeUpSocket(ns *netns.Namespace, addr netip.Addr, end repair.End) (conn *net.TCPConn, tuple loader.Tuple, err error) {
+// madeUpSocket makes an end's socket with a tuple that no other socket or relay has.
+func (g *Gate) madeUpSocket(r *relay, addr netip.Addr, end repair.End) (*net.TCPConn, loader.Tuple, error) {
 	// The remote ports are above the local ones, so that no tuple is another's reverse.
 	const firstRemote, remotes, tries = 1024, 1<<16 - 1024, 64
 	for range tries {
 		n := firstMadeUp + madeUp.Add(1)
 		end.Local = netip.AddrPortFrom(addr, madeUpPorts[n/remotes%uint32(len(madeUpPorts))])
 		end.Remote = netip.AddrPortFrom(addr, uint16(firstRemote+n%remotes))
-		if conn, err = repair.Socket(ns, end); !errors.Is(err, unix.EADDRNOTAVAIL) {
-			break
+		if tuple := (loader.Tuple{Src: end.Local, Dst: end.Remote}); !g.Datapath.HasRelay(r.Netns, tuple) {
+			if conn, err := repair.Socket(r.namespace.Handle(), end); !errors.Is(err, unix.EADDRNOTAVAIL) {
+				return conn, tuple, err
+			}
 		}
 		madeUp.Store(rand.Uint32()) // it has met another agent's, which stand in a row
 	}
-	return conn, loader.Tuple{Src: end.Local, Dst: end.Remote}, err
+	return nil, loader.Tuple{}, unix.EADDRNOTAVAIL
 }
 
 func withDescriptor(conn *net.TCPConn, use func(fd int) error) (err error) {
