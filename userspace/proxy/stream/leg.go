@@ -84,6 +84,12 @@ func (l *Leg) readBuffered(p []byte) (n int, err error) {
 	return n, err
 }
 
+// exhausted reports, after a pump's read, that another would find nothing. crypto/tls returns
+// one record at a time, and does not tell whether it keeps more.
+func (l *Leg) exhausted() bool {
+	return l.sock.dry && (l.layers == 0 || l.layers == 1 && l.sock.oneRecord)
+}
+
 // Held returns the bytes that have been read and not yet consumed.
 func (l *Leg) Held() []byte { return l.held }
 

@@ -102,7 +102,7 @@ func (p *pump) turn(fd uintptr) (done bool) {
 	for range readsPerTurn {
 		switch err := p.move(); err {
 		case nil:
-			if sock.dry && p.src.layers == 0 {
+			if p.src.exhausted() {
 				p.messages = 0
 				return false
 			}

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -46,12 +47,13 @@ type socket struct {
 	carriedMuch atomic.Bool  // a measureStep has been written
 
 	// Only the reading goroutine uses these.
-	fd      uintptr
-	polling bool // a pump has locked fd, and Read must not block
-	dry     bool // there is nothing to read until the poller says so
-	reads   int  // by the current pump
-	wanted  wanted
-	tryFunc func(uintptr) bool // s.try, bound once
+	fd        uintptr
+	polling   bool // a pump has locked fd, and Read must not block
+	dry       bool // there is nothing to read until the poller says so
+	oneRecord bool // the last read was one whole record of TLS
+	reads     int  // by the current pump
+	wanted    wanted
+	tryFunc   func(uintptr) bool // s.try, bound once
 
 	watched atomic.Bool // the hangupWatcher will report an end or error
 
@@ -138,8 +140,15 @@ func (s *socket) recvPolled(p []byte) (int, error) {
 	if s.reads == readsBeforeWatching {
 		hangups().watch(s)
 	}
-	s.dry = n < len(p) && s.watched.Load()
+	s.dry, s.oneRecord = n < len(p) && s.watched.Load(), isOneRecord(p[:n])
 	return n, nil
+}
+
+// isOneRecord reports whether p is a record of TLS data, with nothing before or after it.
+// That ciphertext happens to look so has a chance of one in 2^40.
+func isOneRecord(p []byte) bool {
+	const start, header = "\x17\x03\x03", 5
+	return len(p) > header && string(p[:len(start)]) == start && len(p) == header+int(binary.BigEndian.Uint16(p[len(start):]))
 }
 
 // Write writes all of p. While it has to wait for the far end, the buffer
