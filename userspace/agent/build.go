@@ -14,6 +14,7 @@ import (
 	"egress-guard/userspace/limiter"
 	"egress-guard/userspace/limiter/store"
 	"egress-guard/userspace/linux/memory"
+	"egress-guard/userspace/linux/rush"
 	"egress-guard/userspace/proxy"
 	"egress-guard/userspace/proxy/ca"
 )
@@ -67,6 +68,14 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	limit := memory.NewLimit(deciding.Memory, a.Logger)
 	a.background(func() { limit.Follow(a.work) })
 	a.arrivals.KeepBeside(deciding.Memory)
+
+	gauge := rush.NewGauge()
+	deciding.OnRequest = gauge.Count
+	a.background(func() {
+		if err := gauge.Follow(a.work, rush.Schedule); err != nil {
+			a.Logger.Warn("cannot change the agent's scheduling, so it is slower when no CPU is idle; give it CAP_SYS_NICE", "error", err)
+		}
+	})
 
 	a.guard = decide.New(deciding)
 	a.onClose(func() { a.attempt(1, "the last refusals to be diagnosed and logged", a.guard.Flush) })

@@ -140,6 +140,9 @@ func (m Match) DecideUnread(url []byte, isOpen func() bool) Decision {
 
 func (m Match) decide(url []byte, id trace.ID, fields header.Fields, isOpen func() bool) Decision {
 	c, b, rule := m.caller, m.from, m.rule
+	if tell := c.guard.options.OnRequest; tell != nil {
+		tell()
+	}
 	d := Decision{Outcome: Unmatched, Function: b.Function, Trace: id}
 	if m.gaveUp {
 		if !c.guard.refuseBlocked(&d, request{from: b, url: url}) {

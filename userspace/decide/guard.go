@@ -50,6 +50,8 @@ type Options struct {
 	Logger *slog.Logger
 	// Memory bounds what all functions together make the agent hold.
 	Memory *memory.Pool
+	// OnRequest is told of each outbound request that is decided. It must not block.
+	OnRequest func()
 	// OnRefusal is told of each refusal, or would-be refusal, that is logged:
 	// the first of a budget in its window. It must not block, and is not told
 	// of those by a [Block].

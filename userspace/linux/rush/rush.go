@@ -1,0 +1,83 @@
+// Package rush has the kernel run the agent in long stretches while requests pour in.
+//
+// When no CPU is idle, a task that is woken takes the CPU from the task that woke it. So the
+// agent interrupts a function for each request, and the server interrupts the agent for each
+// that it sends on. All three then handle one message at a time, with cold caches.
+//
+// In a rush the agent's threads run under SCHED_BATCH, so that they interrupt nobody, and with
+// a lower nice value, so that they are seldom interrupted. The price is that a request may
+// wait some milliseconds for a busy CPU. That is why it is done only in a rush. While a CPU is
+// idle, it changes nothing.
+package rush
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// It is a rush when so many requests come within so short a time: about 5,000 a second.
+	rushRequests = 256
+	rushTime     = 50 * time.Millisecond
+	// calmTime is how long that must not have happened for the rush to be over.
+	calmTime = time.Second
+)
+
+// A Gauge tells a rush by the requests that it counts. It is safe for concurrent use.
+type Gauge struct {
+	began    time.Time
+	requests atomic.Uint64
+	marked   atomic.Int64 // when the count was last a multiple of rushRequests, since began
+	rushed   chan struct{}
+}
+
+// NewGauge returns a Gauge that has counted nothing.
+func NewGauge() *Gauge { return &Gauge{began: time.Now(), rushed: make(chan struct{}, 1)} }
+
+// Count counts a request. It never waits.
+func (g *Gauge) Count() {
+	if g.requests.Add(1)%rushRequests != 0 {
+		return
+	}
+	now := int64(time.Since(g.began))
+	if took := now - g.marked.Swap(now); took < int64(rushTime) {
+		select {
+		case g.rushed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Follow calls set when a rush begins and when it ends, until ctx ends or set fails.
+func (g *Gauge) Follow(ctx context.Context, set func(rush bool) error) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-g.rushed:
+		}
+		if err := set(true); err != nil {
+			return err
+		}
+		g.awaitCalm(ctx)
+		if err := set(false); err != nil {
+			return err
+		}
+	}
+}
+
+func (g *Gauge) awaitCalm(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(calmTime):
+		}
+		select {
+		case <-g.rushed:
+		default:
+			return
+		}
+	}
+}
