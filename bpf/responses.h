@@ -161,3 +161,20 @@ int on_ingress(struct __sk_buff *skb)
 		return ALLOW;
 	return parse_tcp(skb, 0, &p) ? on_response(skb, &c, &p, mode) : ALLOW;
 }
+
+// The on_ingress in force. This map is pinned: see maps.h for what that demands.
+struct {
+	__uint(type, BPF_MAP_TYPE_PROG_ARRAY);
+	__uint(max_entries, 1);
+	__uint(pinning, LIBBPF_PIN_BY_NAME);
+	__type(key, __u32);
+	__type(value, __u32);
+} ingress SEC(".maps");
+
+// Attached to each selected cgroup, where it stays when the agents change.
+SEC("cgroup_skb/ingress")
+int on_tap(struct __sk_buff *skb)
+{
+	bpf_tail_call(skb, &ingress, 0);
+	return ALLOW;
+}

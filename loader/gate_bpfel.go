@@ -284,6 +284,7 @@ const (
 	gateMapEnds                = "ends"
 	gateMapGlobals             = "globals"
 	gateMapHeartbeat           = "heartbeat"
+	gateMapIngress             = "ingress"
 	gateMapRecords             = "records"
 	gateMapRelays              = "relays"
 	gateMapScratch             = "scratch"
@@ -302,6 +303,7 @@ const (
 	gateProgOnReceiveEthernet  = "on_receive_ethernet"
 	gateProgOnReceiveIp        = "on_receive_ip"
 	gateProgOnRelease          = "on_release"
+	gateProgOnTap              = "on_tap"
 	gateProgOnTransmitEthernet = "on_transmit_ethernet"
 	gateProgOnTransmitIp       = "on_transmit_ip"
 	gateProgReadClock          = "read_clock"
@@ -369,6 +371,7 @@ type gateProgramSpecs struct {
 	OnReceiveEthernet  *ebpf.ProgramSpec `ebpf:"on_receive_ethernet"`
 	OnReceiveIp        *ebpf.ProgramSpec `ebpf:"on_receive_ip"`
 	OnRelease          *ebpf.ProgramSpec `ebpf:"on_release"`
+	OnTap              *ebpf.ProgramSpec `ebpf:"on_tap"`
 	OnTransmitEthernet *ebpf.ProgramSpec `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.ProgramSpec `ebpf:"on_transmit_ip"`
 	ReadClock          *ebpf.ProgramSpec `ebpf:"read_clock"`
@@ -388,6 +391,7 @@ type gateMapSpecs struct {
 	Ends         *ebpf.MapSpec `ebpf:"ends"`
 	Globals      *ebpf.MapSpec `ebpf:"globals"`
 	Heartbeat    *ebpf.MapSpec `ebpf:"heartbeat"`
+	Ingress      *ebpf.MapSpec `ebpf:"ingress"`
 	Records      *ebpf.MapSpec `ebpf:"records"`
 	Relays       *ebpf.MapSpec `ebpf:"relays"`
 	Scratch      *ebpf.MapSpec `ebpf:"scratch"`
@@ -442,6 +446,7 @@ type gateMaps struct {
 	Ends         *ebpf.Map `ebpf:"ends"`
 	Globals      *ebpf.Map `ebpf:"globals"`
 	Heartbeat    *ebpf.Map `ebpf:"heartbeat"`
+	Ingress      *ebpf.Map `ebpf:"ingress"`
 	Records      *ebpf.Map `ebpf:"records"`
 	Relays       *ebpf.Map `ebpf:"relays"`
 	Scratch      *ebpf.Map `ebpf:"scratch"`
@@ -463,6 +468,7 @@ func (m *gateMaps) Close() error {
 		m.Ends,
 		m.Globals,
 		m.Heartbeat,
+		m.Ingress,
 		m.Records,
 		m.Relays,
 		m.Scratch,
@@ -503,6 +509,7 @@ type gatePrograms struct {
 	OnReceiveEthernet  *ebpf.Program `ebpf:"on_receive_ethernet"`
 	OnReceiveIp        *ebpf.Program `ebpf:"on_receive_ip"`
 	OnRelease          *ebpf.Program `ebpf:"on_release"`
+	OnTap              *ebpf.Program `ebpf:"on_tap"`
 	OnTransmitEthernet *ebpf.Program `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.Program `ebpf:"on_transmit_ip"`
 	ReadClock          *ebpf.Program `ebpf:"read_clock"`
@@ -521,6 +528,7 @@ func (p *gatePrograms) Close() error {
 		p.OnReceiveEthernet,
 		p.OnReceiveIp,
 		p.OnRelease,
+		p.OnTap,
 		p.OnTransmitEthernet,
 		p.OnTransmitIp,
 		p.ReadClock,

@@ -60,6 +60,9 @@ type Datapath struct {
 	entries map[uint64]entry // by cgroup id
 	// balancedRoot is the cgroup root, if another program sees connect() there before ours.
 	balancedRoot string
+	// tappedRoot is the cgroup root, while the programs are in force.
+	tappedRoot string
+	taps       map[string]tap // by the cgroup's directory
 }
 
 // Load loads the programs, sharing the pinned maps with any agent before it.
@@ -109,6 +112,7 @@ func (d *Datapath) Close() {
 	for _, l := range d.links {
 		closeAll(l)
 	}
+	d.closeTaps()
 	d.closeTwins()
 	closeAll(&d.objects)
 	for _, memory := range d.mapped {
@@ -160,7 +164,7 @@ func (d *Datapath) Retire() {
 	_ = d.beacon.Close()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.balancedRoot = "" // a new cgroup gets a successor's programs
+	d.balancedRoot, d.tappedRoot = "", "" // a new cgroup gets a successor's programs
 }
 
 // SetUnguardable has the connections in a namespace that cause affects treated as

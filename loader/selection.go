@@ -15,6 +15,7 @@ import (
 
 // Cgroup is what the kernel needs to know of a cgroup.
 type Cgroup struct {
+	Dir string
 	// Selection applies to the cgroup and, unless Open, to all below it.
 	policy.Selection
 	// Container says that connections to the pod's other containers are not egress.
@@ -29,6 +30,7 @@ type Cgroup struct {
 
 // entry is a cgroup's row in the kernel, and the filters that it keeps there.
 type entry struct {
+	dir     string
 	value   gateCgroupEntry
 	filters [2]*filter
 }
@@ -46,10 +48,8 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 
-	var (
-		next       entry
-		err1, err2 error
-	)
+	next := entry{dir: c.Dir}
+	var err1, err2 error
 	next.value.Own, next.filters[0], err1 = d.selection(c.Selection)
 	next.value.Newborn, next.filters[1], err2 = d.selection(c.Newborn)
 	next.value.Own.Flags |= flagIf(c.Open, gateSelectionFlagSELECTION_OPEN) |
@@ -63,7 +63,11 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 			err = d.attachDial(id, dir)
 		}
 	}
-	if err == nil && (!known || old.value != next.value) {
+	changed := !known || old.value != next.value
+	if err == nil && changed {
+		err = d.tapIfNeeded(id, next)
+	}
+	if err == nil && changed {
 		err = errors.Join(d.objects.Cgroups.Put(id, &next.value), d.reclassify())
 	}
 	if err != nil {
@@ -80,6 +84,7 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 
 	old := d.entries[id]
 	delete(d.entries, id)
+	d.untap(old.dir)
 	if d.balancedRoot != "" {
 		_ = os.RemoveAll(d.state.dialPin(id)) // otherwise the next agent does
 	}

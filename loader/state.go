@@ -108,14 +108,19 @@ func (s State) AttachedCgroup() (uint64, error) {
 	if len(pins) == 0 {
 		return 0, nil
 	}
-	l, err := link.LoadPinnedLink(pins[0], nil)
+	return linkedCgroup(pins[0])
+}
+
+// linkedCgroup returns the id of a pinned link's cgroup, or 0 if that has gone.
+func linkedCgroup(pin string) (uint64, error) {
+	l, err := link.LoadPinnedLink(pin, nil)
 	if err != nil {
-		return 0, fmt.Errorf("open %s: %w", pins[0], err)
+		return 0, fmt.Errorf("open %s: %w", pin, err)
 	}
 	defer l.Close()
 	info, err := l.Info()
 	if err != nil {
-		return 0, fmt.Errorf("read %s: %w", pins[0], err)
+		return 0, fmt.Errorf("read %s: %w", pin, err)
 	}
 	return info.Cgroup().CgroupId, nil
 }
@@ -184,12 +189,14 @@ func (d *Datapath) Attach(root string) error {
 		return fmt.Errorf("stat %s: %w", root, err)
 	}
 	// on_egress gives out slots, so it follows the programs that serve them.
+	if err := d.attachIngress(root); err != nil {
+		return fmt.Errorf("attach %s: %w", gateProgOnIngress, err)
+	}
 	for _, hook := range []struct {
 		pin     string
 		attach  ebpf.AttachType
 		program *ebpf.Program
 	}{
-		{gateProgOnIngress, ebpf.AttachCGroupInetIngress, d.objects.OnIngress},
 		{gateProgOnRelease, ebpf.AttachCgroupInetSockRelease, d.objects.OnRelease},
 		{gateProgOnEgress, ebpf.AttachCGroupInetEgress, d.objects.OnEgress},
 		{gateProgOnConnect4, ebpf.AttachCGroupInet4Connect, d.objects.OnConnect4},
@@ -205,7 +212,8 @@ func (d *Datapath) Attach(root string) error {
 			return fmt.Errorf("attach %s to %s: %w", hook.pin, root, err)
 		}
 	}
-	return errors.Join(d.precedeBalancers(root), d.state.unpin(func(version string) bool { return version != pinVersion }))
+	foreign := func(version string) bool { return version != pinVersion && version != tapVersion }
+	return errors.Join(d.precedeBalancers(root), d.state.unpin(foreign))
 }
 
 // attachPinned may return a link to be closed along with an error.

@@ -189,6 +189,7 @@ func (r *reconciler) tellKernel(diff difference) {
 	for _, u := range diff.updated {
 		turns.Breathe()
 		e := u.after
+		e.kernel.Dir = e.Dir
 		e.kernelErr = r.Kernel.SetCgroup(e.ID, e.kernel)
 		if e.kernelErr == nil {
 			continue
