@@ -21,61 +21,82 @@ struct standing {
 	bool unclassified;
 };
 
-// Walks down to the cgroup of the packet's socket or, without a packet, of the
-// running task. Returns false if that is surely no function's.
-static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct standing *s)
+// What a walk down the cgroups has found. Its low bits are the level of the cgroup that decided.
+#define FOUND_LEVEL (MAX_CGROUP_DEPTH - 1)
+#define FOUND_NEWBORN (1 << 5) // that cgroup's child is not known yet
+#define FOUND_NOBODY (1 << 6)  // it is surely no function's
+#define FOUND_BITS 7
+
+// The agent adds one to this after each change to `cgroups`.
+__u32 selection_edition;
+// The latest walks: the edition, the low half of the cgroup's id, which no two living cgroups
+// share, and what was found.
+__u64 walks[256];
+
+// What follows is about the cgroup of the packet's socket or, without a packet, of the running task.
+
+static __always_inline __u64 cgroup_of(struct __sk_buff *skb, bool has_skb)
 {
-	const struct cgroup_entry *entry = NULL;
-	bool newborn = false;
+	return has_skb ? bpf_skb_cgroup_id(skb) : bpf_get_current_cgroup_id();
+}
+
+static __always_inline __u64 ancestor_at(struct __sk_buff *skb, bool has_skb, __u32 level)
+{
+	return has_skb ? bpf_skb_ancestor_cgroup_id(skb, level) : bpf_get_current_ancestor_cgroup_id(level);
+}
+
+static __always_inline __u32 walk(struct __sk_buff *skb, bool has_skb)
+{
+	__u32 found = FOUND_NOBODY;
+	bool entered = false;
 	__u64 id;
 
-	for (__u32 level = 0; level < MAX_CGROUP_DEPTH; level++) {
-		id = has_skb ? bpf_skb_ancestor_cgroup_id(skb, level) : bpf_get_current_ancestor_cgroup_id(level);
-		if (!id)
-			break;
-		const struct cgroup_entry *next = bpf_map_lookup_elem(&cgroups, &id);
-		if (!next) {
-			barrier_var(entry); // or clang ORs the two pointers, which the verifier refuses
-			if (!entry)
-				continue; // still above --cgroup-root
-			newborn = true;
-			break;
-		}
-		entry = next;
-		s->level = level;
+	for (__u32 level = 0; level < MAX_CGROUP_DEPTH && (id = ancestor_at(skb, has_skb, level)); level++) {
+		const struct cgroup_entry *entry = bpf_map_lookup_elem(&cgroups, &id);
+
+		if (!entry && entered)
+			return (level - 1) | FOUND_NEWBORN;
+		if (!entry)
+			continue; // still above --cgroup-root
+		entered = true;
+		found = entry->own.function || entry->own.flags & SELECTION_WAITING ? level : FOUND_NOBODY;
 		if (!(entry->own.flags & SELECTION_OPEN))
 			break;
 	}
-	if (!entry)
-		return false;
-
-	s->selection = newborn ? &entry->newborn : &entry->own;
-	s->unclassified = newborn || entry->own.flags & SELECTION_WAITING;
-	if (!s->selection->function && !s->unclassified)
-		return false;
-	id = has_skb ? bpf_skb_cgroup_id(skb) : bpf_get_current_cgroup_id();
-	return !bpf_map_lookup_elem(&agents, &id);
+	return found;
 }
 
-// The agent adds one to this after each change that can make a cgroup a function's.
-__u32 selection_edition;
-// The latest results of classify: the edition, whether it was a function's, and the low half
-// of the cgroup's id, which no two living cgroups share.
-__u64 classified[256];
-
-// Returns false if classify would, mostly without its lookups.
-static __always_inline bool may_be_function(struct __sk_buff *skb)
+// Returns what walk would, mostly without its lookups.
+static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb)
 {
-	const __u64 yes = 1ULL << 32;
-	__u32 cgroup = bpf_skb_cgroup_id(skb);
-	__u64 stamp = (__u64)(*(volatile __u32 *)&selection_edition) << 33 | cgroup;
-	volatile __u64 *kept = &classified[cgroup % (sizeof(classified) / sizeof(*classified))];
+	const __u64 found = (1 << FOUND_BITS) - 1;
+	__u32 cgroup = cgroup_of(skb, has_skb);
+	__u64 stamp = ((__u64)(*(volatile __u32 *)&selection_edition) << 32 | cgroup) << FOUND_BITS;
+	volatile __u64 *kept = &walks[cgroup % (sizeof(walks) / sizeof(*walks))];
 	__u64 result = *kept;
-	struct standing s = {};
 
-	if ((result & ~yes) != stamp)
-		*kept = result = classify(skb, true, &s) ? stamp | yes : stamp;
-	return result & yes;
+	if ((result & ~found) != stamp)
+		*kept = result = stamp | walk(skb, has_skb);
+	return result & found;
+}
+
+// Returns false if the cgroup is surely no function's.
+static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct standing *s)
+{
+	__u32 found = recall(skb, has_skb);
+	const struct cgroup_entry *entry;
+	__u64 id;
+
+	if (found & FOUND_NOBODY)
+		return false;
+	s->level = found & FOUND_LEVEL;
+	id = ancestor_at(skb, has_skb, s->level);
+	if (!(entry = bpf_map_lookup_elem(&cgroups, &id)))
+		return false; // the cgroup has just gone
+	s->selection = found & FOUND_NEWBORN ? &entry->newborn : &entry->own;
+	s->unclassified = found & FOUND_NEWBORN || entry->own.flags & SELECTION_WAITING;
+	id = cgroup_of(skb, has_skb);
+	return !bpf_map_lookup_elem(&agents, &id);
 }
 
 static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)

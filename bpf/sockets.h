@@ -231,7 +231,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	__u64 netns;
 	bool alive;
 
-	if (!may_be_function(skb) || c->tp->snd_una != c->tp->snd_nxt)
+	if (recall(skb, true) & FOUND_NOBODY || c->tp->snd_una != c->tp->snd_nxt)
 		return ALLOW;
 	if (!parse_tcp(skb, 0, &p) || !starts_like_request(skb, &p) || !adopting || !classify(skb, true, &s))
 		return ALLOW;

@@ -309,7 +309,6 @@ const (
 	gateProgReadClock          = "read_clock"
 	gateProgUncountSlot        = "uncount_slot"
 	gateVarAdopting            = "adopting"
-	gateVarClassified          = "classified"
 	gateVarHasSetRetval        = "has_set_retval"
 	gateVarKernelTime          = "kernel_time"
 	gateVarMaxConnections      = "max_connections"
@@ -317,6 +316,7 @@ const (
 	gateVarRelayHints          = "relay_hints"
 	gateVarSelectionEdition    = "selection_edition"
 	gateVarUntrackedMark       = "untracked_mark"
+	gateVarWalks               = "walks"
 )
 
 // loadGate returns the embedded CollectionSpec for gate.
@@ -407,7 +407,6 @@ type gateMapSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type gateVariableSpecs struct {
 	Adopting         *ebpf.VariableSpec `ebpf:"adopting"`
-	Classified       *ebpf.VariableSpec `ebpf:"classified"`
 	HasSetRetval     *ebpf.VariableSpec `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
 	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
@@ -415,6 +414,7 @@ type gateVariableSpecs struct {
 	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
 	SelectionEdition *ebpf.VariableSpec `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.VariableSpec `ebpf:"untracked_mark"`
+	Walks            *ebpf.VariableSpec `ebpf:"walks"`
 }
 
 // gateObjects contains all objects after they have been loaded into the kernel.
@@ -485,7 +485,6 @@ func (m *gateMaps) Close() error {
 // It can be passed to loadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type gateVariables struct {
 	Adopting         *ebpf.Variable `ebpf:"adopting"`
-	Classified       *ebpf.Variable `ebpf:"classified"`
 	HasSetRetval     *ebpf.Variable `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
 	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
@@ -493,6 +492,7 @@ type gateVariables struct {
 	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`
 	SelectionEdition *ebpf.Variable `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.Variable `ebpf:"untracked_mark"`
+	Walks            *ebpf.Variable `ebpf:"walks"`
 }
 
 // gatePrograms contains all programs after they have been loaded into the kernel.

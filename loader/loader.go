@@ -139,9 +139,7 @@ func (d *Datapath) exemptSelf() error {
 // ForgetOtherAgents ends the exemption of other agents' cgroups. Call it once
 // they have exited.
 func (d *Datapath) ForgetOtherAgents() error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return errors.Join(deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup }), d.reclassify())
+	return deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup })
 }
 
 // lightBeacon puts a socket that nobody can reach where the programs look for

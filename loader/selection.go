@@ -92,7 +92,7 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 }
 
 // reclassify has the programs forget which cgroups are functions. It must follow each change
-// that bears on that, and needs mu.
+// to their map, and needs mu.
 func (d *Datapath) reclassify() error {
 	d.edition++
 	return d.objects.SelectionEdition.Set(d.edition)
