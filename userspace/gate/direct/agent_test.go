@@ -122,6 +122,8 @@ func (w *world) Decide(call Call) (decide.Decision, bool) {
 	decision := decide.Decision{Outcome: decide.Allowed, Limit: int64(number)}
 	if w.exchanges[number].refused {
 		decision.Outcome = decide.Refused
+	} else if w.exchanges[number].placeless {
+		w.deprived = true // with no place to return, the machine may do without the response
 	} else if !call.TLS {
 		decision.Place = w.takePlace()
 	}

@@ -254,6 +254,36 @@ func TestOneWholeResponseEndsTheDoubt(t *testing.T) {
 	s.expectRefusal(false, 0)
 }
 
+func TestTheResponseToALastRequestIsNotCopied(t *testing.T) {
+	const closing = "POST / HTTP/1.1\r\nConnection: close\r\n"
+	for request, copied := range map[string]bool{
+		"GET / HTTP/1.0\r\n\r\n":                           false,
+		closing + "\r\n":                                   false,
+		closing + "Content-Length: 4\r\n\r\nbo":            false,
+		closing + "Content-Length: 4\r\n\r\nbody":          false,
+		get + closing + "\r\n":                             false,
+		closing + "\r\n" + get:                             true,
+		closing + "Upgrade: websocket\r\n\r\n":             true,
+		closing + "Transfer-Encoding: chunked\r\n\r\n":     true,
+		"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n": true,
+	} {
+		s := begin(t, Start)
+		s.send(request)
+		if s.Needs().Copies != copied || s.released != len(request) {
+			t.Errorf("after %q, %d bytes are released and Copies is %t", request, s.released, !copied)
+		}
+	}
+}
+
+func TestARequestAfterTheLastIsChargedAndProvesNothing(t *testing.T) {
+	s := begin(t, Start)
+	s.send("GET / HTTP/1.0\r\n\r\n")
+	s.send(get)
+	s.expect(Following, 2)
+	s.hear(ok) // this answers the first, and the second is still open
+	s.expectRefusal(true, 0)
+}
+
 func TestPipeliningKeepsTheDoubt(t *testing.T) {
 	s := begin(t, Adopt)
 	s.send(get + get)

@@ -43,6 +43,9 @@ func (w *world) checkPlaces(c *Conn) {
 	}
 	heard, unbegun, unended := w.server.offset(c.responses.heard), 0, 0
 	for _, e := range w.exchanges[:w.passedCalls(w.function.offset(c.Next))] {
+		if e.placeless {
+			continue
+		}
 		if heard <= max(e.answerStart, e.interimEnd) {
 			unbegun++
 		}

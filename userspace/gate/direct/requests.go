@@ -15,6 +15,7 @@ type pending struct {
 	headSize int
 	body     http1.Body
 	asked    http1.Asked
+	last     bool // no takeover is to be expected after it
 }
 
 // read moves Next forward by allowed bytes, and then over the held bytes until it has to
@@ -73,7 +74,7 @@ func (c *Conn) onHead(h Host, data []byte) int {
 	)
 	switch err := parser.Parse(data, &req); {
 	case err == nil && c.isOrdinary(&req):
-		return c.onRequest(h, &req)
+		return c.onRequest(h, &req, len(data))
 	case errors.Is(err, http1.ErrIncomplete) && parser.Blank() && c.flags&established != 0 && c.answers == nil:
 		return len(data) // empty lines between requests belong to none
 	case errors.Is(err, http1.ErrIncomplete), c.flags&established == 0 && hello.MayStart(data):
@@ -94,12 +95,15 @@ func (c *Conn) isOrdinary(req *http1.Request) bool {
 	return !req.Simple && req.Asked() != http1.AskedConnect && (!req.H2C || c.flags&adopted != 0)
 }
 
-func (c *Conn) onRequest(h Host, req *http1.Request) int {
+// onRequest charges the request at the start of so many held bytes.
+func (c *Conn) onRequest(h Host, req *http1.Request, held int) int {
 	if c.flags&established == 0 {
 		c.flags |= established
 		h.Count(decide.HTTP1)
 	}
 	c.pending = pending{headSize: req.Len, body: req.Body, asked: req.Asked()}
+	// A client that says "close" must send no further request (RFC 9112, section 9.6).
+	c.pending.last = req.Close && !req.Upgrade && !req.Body.Chunked() && int64(held-req.Len) <= req.Body.Opaque()
 	return c.charge(h, Call{Host: req.Host, Target: req.Target, Trace: req.Trace, Fields: req.Fields})
 }
 
@@ -160,5 +164,8 @@ func (c *Conn) obey(h Host, d decide.Decision) int {
 	c.body = c.pending.body
 	c.Places.Add(d.Place)
 	c.responses.expect(c.pending.asked, c.view.Received)
+	if c.pending.last && c.Places.Len() == 0 {
+		c.responses.ignore()
+	}
 	return c.pending.headSize
 }

@@ -200,6 +200,10 @@ func (r *responses) progressed(progress http1.Progress) news {
 
 func (r *responses) lose() { *r = responses{trust: blind, pipelines: r.pipelines} }
 
+// ignore ends the following for good, which spares the copies. A further request would not
+// show where a response ends, because one is still open.
+func (r *responses) ignore() { *r = responses{trust: blind, pipelines: true} }
+
 func (r *responses) size() int {
 	size := len(r.latest.data)
 	for _, p := range r.early {

@@ -48,6 +48,7 @@ type exchange struct {
 	asked               http1.Asked
 	tls, refused        bool
 	faultyBody          bool
+	placeless           bool // it says "close" and needs no place, and yet further requests may follow
 
 	answerStart, interimEnd, answerEnd int
 	endless, switches                  bool
@@ -201,6 +202,10 @@ func (s *script) addRequest(r *rand.Rand, after int) {
 		s.addHead("GET", "Upgrade: websocket\r\n", http1.AskedUpgrade, after)
 	case 7:
 		s.addHead("HEAD", "Upgrade: websocket\r\n", http1.AskedHeadUpgrade, after)
+	case 8:
+		body := pick(r, "", randomBody(r))
+		s.addHead("POST", fmt.Sprintf("Connection: close\r\nContent-Length: %d\r\n", len(body)), http1.AskedPlain, after)
+		s.last().end, s.last().placeless = s.function.say(body, 0), r.IntN(2) == 0
 	default:
 		s.addHead("GET", "", http1.AskedPlain, after)
 	}
