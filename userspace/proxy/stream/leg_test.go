@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
 	"testing"
 	"time"
@@ -60,12 +61,13 @@ func connect(t *testing.T) (near, far *net.TCPConn) {
 	return near, far
 }
 
-func TestOneReadReturnsAllTheRecordsThatHaveArrived(t *testing.T) {
+// overTLS returns a leg, the corked wire from its server, and the server's end.
+func overTLS(t *testing.T) (*Leg, *corked, *tls.Conn) {
 	client, _ := connect(t)
 	upstream, far := connect(t)
-	var pair Pair
+	pair := new(Pair)
 	pair.Init(client, upstream, unlimited{})
-	defer pair.Close(false)
+	t.Cleanup(func() { pair.Close(false) })
 	pair.SetDeadline(time.Now().Add(time.Minute))
 
 	issuer, wire := pki.New(t), &corked{Conn: far}
@@ -74,15 +76,55 @@ func TestOneReadReturnsAllTheRecordsThatHaveArrived(t *testing.T) {
 	shaken := make(chan error)
 	go func() { shaken <- server.Handshake() }()
 	must(t, errors.Join(inner.Handshake(), <-shaken))
-	leg := pair.Upstream.Over(inner)
-
 	wire.cork = true
-	writeRecords := func(texts ...string) {
-		for _, text := range texts {
-			_, err := io.WriteString(server, text)
-			must(t, err)
+	return pair.Upstream.Over(inner), wire, server
+}
+
+func writeRecords(t *testing.T, to *tls.Conn, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		_, err := io.WriteString(to, text)
+		must(t, err)
+	}
+}
+
+func TestAPumpLeavesNoWholeRecordUnread(t *testing.T) {
+	leg, wire, server := overTLS(t)
+	consumed := make(chan byte, 100)
+	go func() {
+		defer close(consumed)
+		_ = leg.Pump(func(data []byte) (int, error) {
+			for _, b := range data {
+				consumed <- b
+			}
+			return len(data), nil
+		}, nil, nil)
+	}()
+	// Each round sends records of one byte in a segment, which may end inside the last.
+	r := rand.New(rand.NewPCG(1, 0))
+	var sent, got byte
+	for round := range 500 {
+		for range 1 + r.IntN(3) {
+			writeRecords(t, server, string([]byte{sent}))
+			sent++
+		}
+		withheld := r.IntN(2) * r.IntN(20)
+		wire.sendAllBut(t, withheld)
+		for ; got != sent-byte(min(withheld, 1)); got++ {
+			select {
+			case b, open := <-consumed:
+				if b != got || !open {
+					t.Fatalf("round %d: got byte %d, want %d", round, b, got)
+				}
+			case <-time.After(time.Minute):
+				t.Fatalf("round %d: a record is left unread", round)
+			}
 		}
 	}
+}
+
+func TestOneReadReturnsAllTheRecordsThatHaveArrived(t *testing.T) {
+	leg, wire, server := overTLS(t)
 	wantRead := func(size int, want string, wantErr error) {
 		t.Helper()
 		buf := make([]byte, size)
@@ -92,12 +134,12 @@ func TestOneReadReturnsAllTheRecordsThatHaveArrived(t *testing.T) {
 	}
 
 	t.Log("a record that has come in part is not waited for")
-	writeRecords("one ", "two ", "three ")
+	writeRecords(t, server, "one ", "two ", "three ")
 	wire.sendAllBut(t, 1)
 	wantRead(100, "one two ", nil)
 
 	t.Log("what does not fit is left for the next read")
-	writeRecords("four ", "five ")
+	writeRecords(t, server, "four ", "five ")
 	must(t, server.CloseWrite())
 	wire.sendAllBut(t, 0)
 	wantRead(8, "three fo", nil)
