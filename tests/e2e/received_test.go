@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/cilium/ebpf"
 	"golang.org/x/sync/errgroup"
 
 	"egress-guard/tests/rig"
@@ -176,16 +175,6 @@ func TestReceivedSaysWhyItFallsBack(t *testing.T) {
 	}
 }
 
-func ingressPrograms(t *testing.T, f *rig.Function) int {
-	t.Helper()
-	dir, err := os.Open(string(f.Cgroup))
-	rig.Check(t, err)
-	defer dir.Close()
-	attached, err := rig.QueryPrograms(int(dir.Fd()), ebpf.AttachCGroupInetIngress)
-	rig.Check(t, err)
-	return len(attached.Programs)
-}
-
 func TestReceivedFunctionsComeAndGo(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
@@ -224,7 +213,7 @@ func TestReceivedFollowsAReload(t *testing.T) {
 	node, agent, a, front, api := relayWorld(t, "local: 5, global: 0")
 	id := rig.NewTrace()
 	node.Function("/visitor").Get(front.URL, id)
-	rig.Equal(t, "programs", ingressPrograms(t, a), 1)
+	rig.Equal(t, "programs", ingressPrograms(t, a.Cgroup), "on_arrival on_tap")
 
 	node.Policy("a.yaml", receivedPolicy("local: 1000000, global: 0"))
 	rig.Await(t, "admitted past the old budget", func() int { return a.Admitted(5, api.URL, id) }, 5)
@@ -233,7 +222,7 @@ func TestReceivedFollowsAReload(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 5, global: 0"))
 	rig.Await(t, "a made-up id without the option", func() int { return a.Admitted(1, api.URL, rig.NewTrace()) }, 1)
 	rig.Equal(t, "ids without the option", agent.Metric("egress_guard_inbound_traces"), 0)
-	rig.Equal(t, "programs without the option", ingressPrograms(t, a), 1)
+	rig.Equal(t, "programs without the option", ingressPrograms(t, a.Cgroup), "on_arrival on_tap")
 
 	// The function has been serving unobserved, so its ids cannot be judged yet.
 	node.Policy("a.yaml", receivedPolicy("local: 5, global: 0"))

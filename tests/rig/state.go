@@ -40,25 +40,37 @@ func (s State) Changes(now State) string {
 
 func (s *State) add(format string, args ...any) { *s = append(*s, fmt.Sprintf(format, args...)) }
 
-// State is [Host.State], with the programs on the node's cgroup root and its pins.
+// State is [Host.State], with the programs on the node's cgroups, and its pins.
 func (n *Node) State() State {
 	n.t.Helper()
 	s := n.Host.State()
-	root, err := os.Open(string(n.Cgroup))
-	Check(n.t, err)
-	defer root.Close()
-	for _, hook := range []ebpf.AttachType{
-		ebpf.AttachCGroupInetIngress, ebpf.AttachCGroupInetEgress, ebpf.AttachCGroupInetSockCreate,
-		ebpf.AttachCgroupInetSockRelease, ebpf.AttachCGroupSockOps, ebpf.AttachCGroupInet4Connect,
-		ebpf.AttachCGroupInet6Connect, ebpf.AttachCGroupUDP4Sendmsg, ebpf.AttachCGroupUDP6Sendmsg,
-	} {
-		Check(n.t, s.addPrograms("cgroup", int(root.Fd()), hook))
-	}
+	Check(n.t, filepath.WalkDir(string(n.Cgroup), func(dir string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() {
+			return err
+		}
+		return s.addCgroup(dir)
+	}))
 	var stat unix.Statfs_t
 	if unix.Statfs(filepath.Join(n.StateDir, "bpf"), &stat) == nil && stat.Type == unix.BPF_FS_MAGIC {
 		s.add("bpffs in the state directory")
 	}
 	return s
+}
+
+func (s *State) addCgroup(dir string) error {
+	cgroup, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer cgroup.Close()
+	for _, hook := range []ebpf.AttachType{
+		ebpf.AttachCGroupInetIngress, ebpf.AttachCGroupInetEgress, ebpf.AttachCGroupInetSockCreate,
+		ebpf.AttachCgroupInetSockRelease, ebpf.AttachCGroupSockOps, ebpf.AttachCGroupInet4Connect,
+		ebpf.AttachCGroupInet6Connect, ebpf.AttachCGroupUDP4Sendmsg, ebpf.AttachCGroupUDP6Sendmsg,
+	} {
+		err = errors.Join(err, s.addPrograms(dir, int(cgroup.Fd()), hook))
+	}
+	return err
 }
 
 // State reads the host's links, qdiscs, filters, eBPF programs, rules, routes,
