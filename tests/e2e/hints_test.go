@@ -30,9 +30,11 @@ func TestRelaysWithTheSamePortsAreKeptApart(t *testing.T) {
 		sessions = append(sessions, f.Open(serve(node.Remote()).Addr).Relay())
 		sessions = append(sessions, f.Open(serve(node.Remote()).Addr).Relay())
 	}
-	for range 3 {
-		for i, session := range sessions {
-			rig.Equal(t, "the server that answers", session.Get("/", rig.NewTrace()).Body, fmt.Sprint(i))
+	for first := range sessions {
+		for second := range sessions {
+			for _, i := range []int{first, second} {
+				rig.Equal(t, "the server that answers", sessions[i].Get("/", rig.NewTrace()).Body, fmt.Sprint(i))
+			}
 		}
 	}
 }
