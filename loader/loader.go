@@ -62,7 +62,7 @@ type Datapath struct {
 	balancedRoot string
 	// tappedRoot is the cgroup root, while the programs are in force.
 	tappedRoot string
-	taps       map[string]tap // by the cgroup's directory
+	taps       map[string]link.Link // by the cgroup's directory; like links, they outlast their pins
 }
 
 // Load loads the programs, sharing the pinned maps with any agent before it.

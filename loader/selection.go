@@ -64,7 +64,7 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 		}
 	}
 	changed := !known || old.value != next.value
-	if err == nil && changed {
+	if err == nil && changed && !d.state.hasRootIngress() {
 		err = d.tapIfNeeded(id, next)
 	}
 	if err == nil && changed {
@@ -84,7 +84,7 @@ func (d *Datapath) DeleteCgroup(id uint64) error {
 
 	old := d.entries[id]
 	delete(d.entries, id)
-	d.untap(old.dir)
+	d.untap(old.dir, id)
 	if d.balancedRoot != "" {
 		_ = os.RemoveAll(d.state.dialPin(id)) // otherwise the next agent does
 	}

@@ -184,14 +184,19 @@ func detachAll(dir string) error {
 // Attach puts the programs in force for the cgroups under root. Where an
 // earlier agent's are attached, each is replaced in one step.
 func (d *Datapath) Attach(root string) error {
+	if err := d.attachIngress(root, func() error { return d.attachToRoot(root) }); err != nil {
+		return err
+	}
+	foreign := func(version string) bool { return version != pinVersion && version != tapVersion }
+	return errors.Join(d.precedeBalancers(root), d.state.unpin(foreign))
+}
+
+func (d *Datapath) attachToRoot(root string) error {
 	var stat unix.Stat_t
 	if err := unix.Stat(root, &stat); err != nil {
 		return fmt.Errorf("stat %s: %w", root, err)
 	}
 	// on_egress gives out slots, so it follows the programs that serve them.
-	if err := d.attachIngress(root); err != nil {
-		return fmt.Errorf("attach %s: %w", gateProgOnIngress, err)
-	}
 	for _, hook := range []struct {
 		pin     string
 		attach  ebpf.AttachType
@@ -212,8 +217,7 @@ func (d *Datapath) Attach(root string) error {
 			return fmt.Errorf("attach %s to %s: %w", hook.pin, root, err)
 		}
 	}
-	foreign := func(version string) bool { return version != pinVersion && version != tapVersion }
-	return errors.Join(d.precedeBalancers(root), d.state.unpin(foreign))
+	return nil
 }
 
 // attachPinned may return a link to be closed along with an error.

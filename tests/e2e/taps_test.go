@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -50,9 +51,11 @@ func tapsAmong(t *testing.T, node *rig.Node, paths ...string) string {
 	return strings.Join(found, " ")
 }
 
+func tapPins(node *rig.Node) string { return filepath.Join(node.StateDir, "bpf", "v1-taps") }
+
 func pinnedTaps(t *testing.T, node *rig.Node) int {
 	t.Helper()
-	pins, err := os.ReadDir(filepath.Join(node.StateDir, "bpf", "v1-taps"))
+	pins, err := os.ReadDir(tapPins(node))
 	rig.Check(t, err)
 	return len(pins)
 }
@@ -162,16 +165,55 @@ func TestTheRootIsTappedForACgroupWhoseHookIsHeld(t *testing.T) {
 	rig.Await(t, "taps", func() string { return tapsAmong(t, node, "/", "/fn", "/fn/0", "/fn/a", "/fn/b") }, "/")
 }
 
-func TestTheProgramThatAReleaseWithoutTapsLeftOnTheRootIsDetached(t *testing.T) {
+func TestATapAboveReplacesThatOfAnEarlierAgent(t *testing.T) {
 	t.Parallel()
 	node := rig.NewNode(t)
-	node.Start().Kill()
-	left, err := link.AttachCgroup(link.CgroupOptions{Path: string(node.Cgroup), Attach: ebpf.AttachCGroupInetIngress, Program: passingProgram(t)})
-	rig.Check(t, err)
-	defer left.Close()
-	rig.Check(t, left.Pin(filepath.Join(node.StateDir, "bpf", "v1", "on_ingress")))
-	rig.Equal(t, "before", ingressPrograms(t, node.Cgroup), "foreign")
-
+	api, a := node.Remote().Serve(80, nil), node.Function("/fn/a")
+	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	agent, session := node.Start(), a.Open(api.Addr)
+	agent.Kill()
+	node.Policy("all.yaml", rig.Policy("all", "/fn", twoEach))
 	node.Start()
-	rig.Equal(t, "after", ingressPrograms(t, node.Cgroup), "")
+
+	rig.Await(t, "taps", func() string { return tapsAmong(t, node, "/fn", "/fn/a") }, "/fn")
+	wantFollowed(t, session)
+}
+
+// attachWithoutTaps does to the ingress hooks what a release without taps does as it starts.
+func attachWithoutTaps(t *testing.T, node *rig.Node) {
+	onRoot, err := link.AttachCgroup(link.CgroupOptions{Path: string(node.Cgroup), Attach: ebpf.AttachCGroupInetIngress, Program: passingProgram(t)})
+	rig.Check(t, err)
+	rig.Check(t, errors.Join(onRoot.Pin(filepath.Join(node.StateDir, "bpf", "v1", "on_ingress")), onRoot.Close()))
+	pins, err := os.ReadDir(tapPins(node))
+	rig.Check(t, err)
+	for _, pin := range pins {
+		tap, err := link.LoadPinnedLink(filepath.Join(tapPins(node), pin.Name()), nil)
+		rig.Check(t, err)
+		rig.Check(t, errors.Join(tap.Detach(), tap.Close()))
+	}
+	rig.Check(t, os.RemoveAll(tapPins(node)))
+}
+
+func TestTapsComeBackAfterAReleaseWithoutThem(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api, a := node.Remote().Serve(80, nil), node.Function("/fn/a")
+	node.Policy("all.yaml", rig.Policy("", "/fn/*", twoEach))
+	agent := node.Start()
+	for fate, putBack := range map[string]func(){
+		"failed":  func() { wantFailure(t, node.Launch("--mark", "0x40").Wait(), "mark") },
+		"retired": func() { agent = agent.Upgrade() },
+	} {
+		session := a.Open(api.Addr)
+		attachWithoutTaps(t, node)
+		rig.Equal(t, "taps", tapsAmong(t, node, "/", "/fn/a"), "")
+		born := "/fn/" + fate
+		node.Function(born).Get(api.URL, rig.NewTrace())
+		rig.Equal(t, "taps of a new function", tapsAmong(t, node, born), "")
+
+		putBack()
+		rig.Await(t, "at the root, once that release has "+fate, func() string { return ingressPrograms(t, node.Cgroup) }, "")
+		rig.Equal(t, "taps", tapsAmong(t, node, "/", "/fn/a", born), "/fn/a "+born)
+		wantFollowed(t, session)
+	}
 }
