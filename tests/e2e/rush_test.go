@@ -31,15 +31,14 @@ func schedules(t *testing.T, agent *rig.Agent) string {
 	return strings.Join(slices.Sorted(maps.Keys(found)), ", ")
 }
 
-// rushWorld starts an agent under a nice value. pour has it refuse requests as fast as it can.
-func rushWorld(t *testing.T, nice int, wrapper ...string) (agent *rig.Agent, pour func()) {
+// rushWorld starts an agent under a nice value, and a policy as chrt names it.
+// pour has it refuse requests as fast as it can.
+func rushWorld(t *testing.T, policy string) (agent *rig.Agent, pour func()) {
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 0, global: 0"))
-	own, err := unix.SchedGetAttr(0, 0)
-	rig.Check(t, err)
 	run := node.Command("run")
-	cmd := exec.Command("nice", slices.Concat([]string{"-n", strconv.Itoa(nice - int(own.Nice))}, wrapper, run.Args)...)
+	cmd := exec.Command("nice", append([]string{"-n", "1", "chrt", policy, "0"}, run.Args...)...)
 	cmd.Env = run.Env
 	agent = node.LaunchCommand(cmd)
 	agent.AwaitReady()
@@ -56,22 +55,20 @@ func rushWorld(t *testing.T, nice int, wrapper ...string) (agent *rig.Agent, pou
 }
 
 func TestTheAgentIsScheduledForARushOnlyDuringOne(t *testing.T) {
-	agent, pour := rushWorld(t, 0)
-	rig.Equal(t, "at first", schedules(t, agent), "normal 0")
-	rig.Await(t, "in a rush", func() string { pour(); return schedules(t, agent) }, "batch -10")
-	rig.Await(t, "after it", func() string { return schedules(t, agent) }, "normal 0")
+	agent, pour := rushWorld(t, "--other")
+	usual := schedules(t, agent)
+	rig.Await(t, "in a rush", func() string { pour(); return schedules(t, agent) }, strings.Replace(usual, "normal", "batch", 1))
+	rig.Await(t, "after it", func() string { return schedules(t, agent) }, usual)
+	if !strings.HasPrefix(usual, "normal") {
+		t.Errorf("outside a rush it is %q", usual)
+	}
 }
 
-func TestTheOperatorsNiceValueHoldsInARush(t *testing.T) {
-	usual, pourIntoUsual := rushWorld(t, 0)
-	nicer, pour := rushWorld(t, -1)
-	rig.Await(t, "the other agent", func() string { pour(); pourIntoUsual(); return schedules(t, usual) }, "batch -10")
-	rig.Equal(t, "in a rush", schedules(t, nicer), "normal -1")
-}
-
-func TestAnAgentThatMayNotRushSaysSoAndGoesOn(t *testing.T) {
-	agent, pour := rushWorld(t, 0, "setpriv", "--bounding-set", "-sys_nice")
-	rig.Eventually(t, "it warns", func() bool { pour(); return strings.Contains(agent.Logs(), "CAP_SYS_NICE") })
-	pour()
-	rig.Equal(t, "in a rush", schedules(t, agent), "normal 0")
+func TestTheOperatorsPolicyOutlastsARush(t *testing.T) {
+	chosen, pourIntoChosen := rushWorld(t, "--batch")
+	other, pour := rushWorld(t, "--other")
+	before, usual := schedules(t, chosen), schedules(t, other)
+	rig.Eventually(t, "a rush begins", func() bool { pourIntoChosen(); pour(); return schedules(t, other) != usual })
+	rig.Await(t, "the other agent, after it", func() string { return schedules(t, other) }, usual)
+	rig.Equal(t, "the agent with a policy", schedules(t, chosen), before)
 }

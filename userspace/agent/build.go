@@ -72,8 +72,8 @@ func (a *agent) build(ctx context.Context, set *policy.Set) (err error) {
 	gauge := rush.NewGauge()
 	deciding.OnRequest = gauge.Count
 	a.background(func() {
-		if err := gauge.Follow(a.work, rush.Schedule); err != nil {
-			a.Logger.Warn("cannot change the agent's scheduling, so it is slower when no CPU is idle; give it CAP_SYS_NICE", "error", err)
+		if err := gauge.Follow(a.work, rush.Batch); err != nil {
+			a.Logger.Warn("cannot change the agent's scheduling, so it is slower when no CPU is idle", "error", err)
 		}
 	})
 

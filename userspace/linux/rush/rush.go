@@ -1,17 +1,17 @@
 // Package rush has the kernel run the agent in long stretches while requests pour in.
 //
 // When no CPU is idle, a task that is woken takes the CPU from the task that woke it. So the
-// agent interrupts a function for each request, and the server interrupts the agent for each
-// that it sends on. All three then handle one message at a time, with cold caches.
+// agent interrupts a function for each request, and both handle one message at a time, with cold
+// caches.
 //
-// In a rush the agent's threads run under SCHED_BATCH, so that they interrupt nobody, and with
-// a lower nice value, so that they are seldom interrupted. The price is that a request may
-// wait some milliseconds for a busy CPU. That is why it is done only in a rush. While a CPU is
-// idle, it changes nothing.
+// In a rush the agent's threads run under SCHED_BATCH, so that they interrupt nobody. Their share
+// of the CPU stays the same. The price is that a request may wait some milliseconds for a busy
+// CPU, and that is why it is done only in a rush. While a CPU is idle, it changes nothing.
 package rush
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"time"
 )
@@ -49,19 +49,19 @@ func (g *Gauge) Count() {
 	}
 }
 
-// Follow calls set when a rush begins and when it ends, until ctx ends or set fails.
-func (g *Gauge) Follow(ctx context.Context, set func(rush bool) error) error {
+// Follow calls begin when a rush begins, and the result when it ends, until ctx ends or either fails.
+func (g *Gauge) Follow(ctx context.Context, begin func() (end func() error, _ error)) error {
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-g.rushed:
 		}
-		if err := set(true); err != nil {
-			return err
+		end, err := begin()
+		if err == nil {
+			g.awaitCalm(ctx)
 		}
-		g.awaitCalm(ctx)
-		if err := set(false); err != nil {
+		if err := errors.Join(err, end()); err != nil {
 			return err
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// A watch follows a gauge, and records what it sets.
+// A watch follows a gauge, and records when each rush begins and ends.
 type watch struct {
 	*Gauge
 	t *testing.T
@@ -22,14 +22,18 @@ type watch struct {
 func follow(ctx context.Context, t *testing.T) *watch {
 	w := &watch{Gauge: NewGauge(), t: t}
 	go func() {
-		_ = w.Follow(ctx, func(rush bool) error {
-			w.mu.Lock()
-			defer w.mu.Unlock()
-			w.set = append(w.set, rush)
-			return nil
+		_ = w.Follow(ctx, func() (func() error, error) {
+			w.record(true)
+			return func() error { w.record(false); return nil }, nil
 		})
 	}()
 	return w
+}
+
+func (w *watch) record(rush bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.set = append(w.set, rush)
 }
 
 func (w *watch) request(perSecond int, seconds int) {
@@ -45,7 +49,7 @@ func (w *watch) want(set ...bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !slices.Equal(w.set, set) {
-		w.t.Fatalf("it has set %v, want %v", w.set, set)
+		w.t.Fatalf("the rushes were %v, want %v", w.set, set)
 	}
 }
 
@@ -67,14 +71,18 @@ func TestARushLastsAsLongAsTheRequestsPourIn(t *testing.T) {
 	})
 }
 
-func TestAFailureEndsTheFollowingButNotTheCounting(t *testing.T) {
+func TestAFailureIsUndoneAndEndsTheFollowing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, refused := NewGauge(), errors.New("refused")
 		for range 10 * rushRequests {
 			g.Count()
 		}
-		if err := g.Follow(t.Context(), func(bool) error { return refused }); !errors.Is(err, refused) {
-			t.Errorf("got %v", err)
+		undone := false
+		err := g.Follow(t.Context(), func() (func() error, error) {
+			return func() error { undone = true; return nil }, refused
+		})
+		if !errors.Is(err, refused) || !undone {
+			t.Errorf("got %v, and undone is %t", err, undone)
 		}
 	})
 }

@@ -9,24 +9,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A schedule is how the kernel treats a thread.
-type schedule struct {
-	policy uint32
-	nice   int32
+// Batch moves the threads of this process to SCHED_BATCH, and returns how to move them back. It
+// does nothing if the operator has chosen a policy.
+func Batch() (undo func() error, _ error) {
+	if attr, err := unix.SchedGetAttr(os.Getpid(), 0); err != nil || attr.Policy != unix.SCHED_NORMAL {
+		return func() error { return nil }, err
+	}
+	return func() error { return moveAll(unix.SCHED_BATCH, unix.SCHED_NORMAL) }, moveAll(unix.SCHED_NORMAL, unix.SCHED_BATCH)
 }
 
-var (
-	usual   = schedule{policy: unix.SCHED_NORMAL}
-	rushing = schedule{policy: unix.SCHED_BATCH, nice: -10}
-)
-
-// Schedule moves the threads of this process into the schedule of a rush, or back. It leaves
-// alone those that the operator has given a policy or a nice value.
-func Schedule(rush bool) error {
-	from, to := usual, rushing
-	if !rush {
-		from, to = to, from
-	}
+func moveAll(from, to uint32) error {
 	// A new thread takes after the one that made it, which may not have been moved by then.
 	for again := true; again; {
 		threads, err := os.ReadDir("/proc/self/task")
@@ -46,15 +38,15 @@ func Schedule(rush bool) error {
 	return nil
 }
 
-func move(thread int, from, to schedule) (moved bool, _ error) {
+func move(thread int, from, to uint32) (moved bool, _ error) {
 	// Under the /proc of another PID namespace, the number may be that of a stranger.
 	if err := unix.Tgkill(os.Getpid(), thread, 0); err != nil {
 		return false, err
 	}
 	attr, err := unix.SchedGetAttr(thread, 0)
-	if err != nil || (schedule{attr.Policy, attr.Nice}) != from {
+	if err != nil || attr.Policy != from {
 		return false, err
 	}
-	err = unix.SchedSetAttr(thread, &unix.SchedAttr{Policy: to.policy, Nice: to.nice, Flags: attr.Flags}, 0)
+	err = unix.SchedSetAttr(thread, &unix.SchedAttr{Policy: to, Nice: attr.Nice, Flags: attr.Flags}, 0)
 	return err == nil, err
 }
