@@ -51,7 +51,7 @@ func (g *Gauge) Count() {
 
 // Follow calls begin when a rush begins, and the result when it ends, until ctx ends or either fails.
 func (g *Gauge) Follow(ctx context.Context, begin func() (end func() error, _ error)) error {
-	for {
+	for ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
 			return nil
@@ -65,6 +65,7 @@ func (g *Gauge) Follow(ctx context.Context, begin func() (end func() error, _ er
 			return err
 		}
 	}
+	return nil
 }
 
 func (g *Gauge) awaitCalm(ctx context.Context) {
