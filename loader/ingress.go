@@ -42,10 +42,10 @@ func (s State) rootIngressPin() string { return filepath.Join(s.pins(), gateProg
 // hasRootIngress reports whether such a release is taking over. It needs no tap, and removes them.
 func (s State) hasRootIngress() bool { return unix.Access(s.rootIngressPin(), unix.F_OK) == nil }
 
-// attachIngress puts this agent's on_ingress in force, and then calls attachRest. Taps take
+// putInForce does that for this agent's on_ingress, and then for the root's programs. Taps take
 // time, and an agent that returns after a failed successor has none to lose: until its
 // programs are back, requests pass uncharged. So it sees to the taps last, and only if it must.
-func (d *Datapath) attachIngress(root string, attachRest func() error) error {
+func (d *Datapath) putInForce(root string) error {
 	if err := checkShared(root, ebpf.AttachCGroupInetIngress); err != nil {
 		return err
 	}
@@ -70,10 +70,10 @@ func (d *Datapath) attachIngress(root string, attachRest func() error) error {
 		return fmt.Errorf("put %s in force: %w", gateProgOnIngress, err)
 	}
 	if onRoot == nil {
-		return attachRest()
+		return d.attachToRoot(root)
 	}
 	_ = onRoot.Update(d.objects.OnIngress) // fails if its cgroup has gone
-	if err = attachRest(); err == nil && !first {
+	if err = d.attachToRoot(root); err == nil && !first {
 		err = d.tapAll(root) // that release has detached them
 	}
 	if err != nil {
@@ -89,6 +89,9 @@ func (d *Datapath) tapAll(root string) error {
 	}
 	pins, _ := filepath.Glob(filepath.Join(d.state.tapPins(), "*"))
 	for _, pin := range pins {
+		if id, _ := strconv.ParseUint(filepath.Base(pin), 10, 64); d.entries[id].dir != "" {
+			continue
+		}
 		if cgroup, err := linkedCgroup(pin); err == nil && cgroup == 0 {
 			_ = os.Remove(pin) // if it stays, it costs only its memory
 		}
@@ -105,9 +108,9 @@ func (d *Datapath) tapAll(root string) error {
 }
 
 // tapIfNeeded gives a selected cgroup a tap, or takes up the one that an earlier agent gave
-// it. It needs mu.
+// it. It needs mu, and a tappedRoot.
 func (d *Datapath) tapIfNeeded(id uint64, e entry) error {
-	if d.tappedRoot == "" || d.isTapped(e.dir) {
+	if d.isTapped(e.dir) {
 		return nil
 	}
 	if l, err := link.LoadPinnedLink(d.state.tapPin(id), nil); err == nil {

@@ -64,7 +64,7 @@ func (d *Datapath) SetCgroup(id uint64, c Cgroup) error {
 		}
 	}
 	changed := !known || old.value != next.value
-	if err == nil && changed && !d.state.hasRootIngress() {
+	if err == nil && changed && d.tappedRoot != "" && !d.state.hasRootIngress() {
 		err = d.tapIfNeeded(id, next)
 	}
 	if err == nil && changed {

@@ -12,6 +12,8 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
+
+	"egress-guard/userspace/linux/cgroups"
 )
 
 // pinVersion names the directory of the pins. While it stays, each release replaces
@@ -184,7 +186,7 @@ func detachAll(dir string) error {
 // Attach puts the programs in force for the cgroups under root. Where an
 // earlier agent's are attached, each is replaced in one step.
 func (d *Datapath) Attach(root string) error {
-	if err := d.attachIngress(root, func() error { return d.attachToRoot(root) }); err != nil {
+	if err := d.putInForce(root); err != nil {
 		return err
 	}
 	foreign := func(version string) bool { return version != pinVersion && version != tapVersion }
@@ -192,9 +194,9 @@ func (d *Datapath) Attach(root string) error {
 }
 
 func (d *Datapath) attachToRoot(root string) error {
-	var stat unix.Stat_t
-	if err := unix.Stat(root, &stat); err != nil {
-		return fmt.Errorf("stat %s: %w", root, err)
+	id, err := cgroups.ID(root)
+	if err != nil {
+		return err
 	}
 	// on_egress gives out slots, so it follows the programs that serve them.
 	for _, hook := range []struct {
@@ -208,7 +210,7 @@ func (d *Datapath) attachToRoot(root string) error {
 		{gateProgOnConnect6, ebpf.AttachCGroupInet6Connect, d.objects.OnConnect6},
 	} {
 		options := link.CgroupOptions{Path: root, Attach: hook.attach, Program: hook.program}
-		l, err := attachPinned(filepath.Join(d.state.pins(), hook.pin), stat.Ino, options)
+		l, err := attachPinned(filepath.Join(d.state.pins(), hook.pin), id, options)
 		if l != nil {
 			closeAll(d.links[hook.pin])
 			d.links[hook.pin] = l

@@ -14,6 +14,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"egress-guard/userspace/linux/cgroups"
 )
 
 // State is what a program could change in a host, one fact a line.
@@ -44,12 +46,7 @@ func (s *State) add(format string, args ...any) { *s = append(*s, fmt.Sprintf(fo
 func (n *Node) State() State {
 	n.t.Helper()
 	s := n.Host.State()
-	Check(n.t, filepath.WalkDir(string(n.Cgroup), func(dir string, entry fs.DirEntry, err error) error {
-		if err != nil || !entry.IsDir() {
-			return err
-		}
-		return s.addCgroup(dir)
-	}))
+	Check(n.t, cgroups.Walk(string(n.Cgroup), func(dir string, _ uint64) error { return s.addCgroup(dir) }))
 	var stat unix.Statfs_t
 	if unix.Statfs(filepath.Join(n.StateDir, "bpf"), &stat) == nil && stat.Type == unix.BPF_FS_MAGIC {
 		s.add("bpffs in the state directory")
@@ -59,7 +56,9 @@ func (n *Node) State() State {
 
 func (s *State) addCgroup(dir string) error {
 	cgroup, err := os.Open(dir)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
 		return err
 	}
 	defer cgroup.Close()
