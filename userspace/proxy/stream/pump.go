@@ -58,10 +58,9 @@ type pump struct {
 // c writes to dst, long runs of the payload may go there directly.
 func (l *Leg) Pump(c Consumer, dst *Leg, payload Payload) error {
 	p := &pump{src: l, consumer: c, dst: dst, payload: payload}
-	sock, turn := l.sock, p.turn
+	sock, turn := l.sock, p.ownTurn
 	sock.reads = 0
 	defer sock.setPumping(false)
-	defer hangups().forget(sock)
 	for {
 		// In this order, a wake is either seen by the consumer or ends the wait.
 		sock.setPumping(true)
@@ -89,10 +88,18 @@ func (l *Leg) Pump(c Consumer, dst *Leg, payload Payload) error {
 	}
 }
 
-// turn runs each time the socket may be readable. It is a syscall.RawConn
+// ownTurn runs each time the socket may be readable. It is a syscall.RawConn
 // callback that does all the work, because between two calls of RawConn.Read
-// the poller forgets readiness, and only a read that fails would be safe to
-// wait after.
+// the poller forgets readiness, which would cost another read.
+func (p *pump) ownTurn(fd uintptr) (done bool) {
+	if done = p.turn(fd); done || p.dst == nil || p.bulk || p.src.sock.reads < readsBeforeLending {
+		return done
+	}
+	p.lend()
+	return true
+}
+
+// turn moves what there is to read. It returns false if the pump must then wait for more.
 //
 //nolint:errorlint // these errors are never wrapped, and this is the hot path
 func (p *pump) turn(fd uintptr) (done bool) {

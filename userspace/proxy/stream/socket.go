@@ -51,22 +51,24 @@ type socket struct {
 	polling   bool // a pump has locked fd, and Read must not block
 	dry       bool // there is nothing to read until the poller says so
 	oneRecord bool // the last read was one whole record of TLS
+	lent      bool // a poller reports the end of the stream, so a short read leaves it dry
 	reads     int  // by the current pump
 	wanted    wanted
 	tryFunc   func(uintptr) bool // s.try, bound once
 
-	watched atomic.Bool // the hangupWatcher will report an end or error
-
 	wakeMu  sync.Mutex
 	pumping bool
 	woken   bool
+	recall  func() // ends the pump's loan, if it has one
 
 	writeMu  sync.Mutex
 	unsent   []byte
 	writeErr error
 	written  uint64
 	stall    stall
-	sendFunc func(uintptr) bool // s.send, bound once
+	cork     cork
+
+	sendFunc, sendOnceFunc func(uintptr) bool // s.send and s.sendOnce, bound once
 }
 
 // wanted is a read that may have to wait, and its result.
@@ -77,7 +79,8 @@ type wanted struct {
 }
 
 func (s *socket) init(pair *Pair, tcp *net.TCPConn, peer *socket) {
-	s.TCPConn, s.pair, s.peer, s.sendFunc, s.tryFunc = tcp, pair, peer, s.send, s.try
+	s.TCPConn, s.pair, s.peer = tcp, pair, peer
+	s.tryFunc, s.sendFunc, s.sendOnceFunc = s.try, s.send, s.sendOnce
 	s.raw, _ = tcp.SyscallConn() // fails only for a nil connection
 	s.letReceiveBufferGrow(false)
 }
@@ -137,10 +140,7 @@ func (s *socket) recvPolled(p []byte) (int, error) {
 		return 0, err
 	}
 	s.reads++
-	if s.reads == readsBeforeWatching {
-		hangups().watch(s)
-	}
-	s.dry, s.oneRecord = n < len(p) && s.watched.Load(), isOneRecord(p[:n])
+	s.dry, s.oneRecord = n < len(p) && s.lent, isOneRecord(p[:n])
 	return n, nil
 }
 
@@ -160,8 +160,19 @@ func (s *socket) Write(p []byte) (int, error) {
 	}
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
+	if s.cork.keep(p) {
+		return len(p), nil
+	}
+	if err := s.sendOwed(s.sendFunc); err != nil {
+		return 0, err
+	}
+	return s.write(p, s.sendFunc)
+}
+
+// write needs writeMu.
+func (s *socket) write(p []byte, send func(fd uintptr) bool) (int, error) {
 	s.unsent, s.writeErr = p, nil
-	err := s.raw.Write(s.sendFunc)
+	err := s.raw.Write(send)
 	s.endStall()
 	n := len(p) - len(s.unsent)
 	s.unsent = nil
@@ -187,6 +198,11 @@ func (s *socket) send(fd uintptr) (done bool) {
 			return true
 		}
 	}
+	return true
+}
+
+func (s *socket) sendOnce(fd uintptr) (done bool) {
+	s.send(fd)
 	return true
 }
 
@@ -224,6 +240,9 @@ func (s *socket) writeFailed(errno unix.Errno) error {
 func (s *socket) whenWritable(try func(fd uintptr) bool) error {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
+	if err := s.sendOwed(s.sendFunc); err != nil {
+		return err
+	}
 	defer s.endStall()
 	return s.raw.Write(func(fd uintptr) bool {
 		done := try(fd)
@@ -258,10 +277,10 @@ func poll(fd uintptr, events int16) int16 {
 // dead, or the deadline has passed. The zero time is no deadline.
 func (s *socket) flush(deadline time.Time) {
 	for pause := time.Millisecond; deadline.IsZero() || time.Now().Before(deadline); pause = min(2*pause, StallTime/10) {
-		queued := false
+		queued, owes := false, s.cork.owes.Load()
 		_ = s.raw.Control(func(fd uintptr) {
 			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-			queued = err == nil && info.State != unix.BPF_TCP_CLOSE && info.Notsent_bytes > 0
+			queued = err == nil && info.State != unix.BPF_TCP_CLOSE && (owes || info.Notsent_bytes > 0)
 		})
 		if !queued {
 			return
@@ -275,12 +294,14 @@ func (s *socket) Close() error {
 	if s.closed.Swap(true) {
 		return nil
 	}
+	s.wake()
 	_ = s.SetLinger(-1)
 	return s.TCPConn.Close()
 }
 
 func (s *socket) reset() {
 	if !s.closed.Swap(true) {
+		s.wake()
 		_ = s.SetLinger(0)
 		_ = s.TCPConn.Close()
 	}
@@ -293,6 +314,19 @@ func (s *socket) wake() {
 	if s.pumping && !s.woken {
 		s.woken = true
 		_ = s.SetReadDeadline(longAgo)
+	}
+	if s.recall != nil {
+		s.recall()
+	}
+}
+
+// setRecall says how to end the pump's loan, and does so if the pump has been woken already.
+func (s *socket) setRecall(recall func()) {
+	s.wakeMu.Lock()
+	defer s.wakeMu.Unlock()
+	s.recall = recall
+	if recall != nil && (s.woken || s.closed.Load()) {
+		recall()
 	}
 }
 

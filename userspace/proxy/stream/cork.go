@@ -1,0 +1,65 @@
+package stream
+
+import "sync/atomic"
+
+// maxOwed is the most that a corked socket keeps back.
+const maxOwed = 4 << 10
+
+// A cork keeps a socket's short writes back until the end of a round. The kernel's code for
+// sending pushes other code out of the CPU's caches, so it is best run many times in a row.
+type cork struct {
+	on   atomic.Bool // whoever sets it must later call uncork
+	owes atomic.Bool // Write may have accepted bytes that are not sent
+
+	// These belong to the socket's writeMu.
+	owed []byte
+	err  error // why owed bytes were lost; no later ones are sent
+}
+
+// keep reports whether it has taken p, to be sent later. It needs writeMu.
+func (c *cork) keep(p []byte) bool {
+	if !c.on.Load() || c.err != nil || len(c.owed)+len(p) > maxOwed {
+		return false
+	}
+	// In this order, either uncork sees the debt or this sees the cork gone.
+	if c.owes.Store(true); !c.on.Load() {
+		return false
+	}
+	c.owed = append(c.owed, p...)
+	return true
+}
+
+// uncork sends what was kept back, and never waits. If it reports false, settle must follow.
+func (s *socket) uncork() (sent bool) {
+	c := &s.cork
+	if c.on.Store(false); !c.owes.Load() {
+		return true
+	}
+	if !s.writeMu.TryLock() {
+		return false
+	}
+	defer s.writeMu.Unlock()
+	return s.sendOwed(s.sendOnceFunc) == nil && len(c.owed) == 0
+}
+
+// settle is uncork that waits until all is sent, or lost. It also lets go of the buffer.
+func (s *socket) settle() error {
+	s.cork.on.Store(false)
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	err := s.sendOwed(s.sendFunc)
+	s.cork.owed = nil
+	return err
+}
+
+// sendOwed must come before any other write. It needs writeMu.
+func (s *socket) sendOwed(send func(fd uintptr) bool) error {
+	c := &s.cork
+	if c.owes.Load() && c.err == nil {
+		var n int
+		n, c.err = s.write(c.owed, send)
+		c.owed = c.owed[:copy(c.owed, c.owed[n:])]
+		c.owes.Store(len(c.owed) > 0 && c.err == nil)
+	}
+	return c.err
+}
