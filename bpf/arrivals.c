@@ -95,6 +95,13 @@ static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
 	return s->control;
 }
 
+static __always_inline bool has_stopped_sending(struct bpf_sock *sk)
+{
+	const __u32 states = 1 << BPF_TCP_FIN_WAIT1 | 1 << BPF_TCP_FIN_WAIT2 | 1 << BPF_TCP_CLOSING | 1 << BPF_TCP_LAST_ACK | 1 << BPF_TCP_CLOSE;
+
+	return states >> sk->state & 1;
+}
+
 // Tells whether a socket was accepted or has connected. It may have no flow.
 static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock *sk, const struct flow *flow)
 {
@@ -106,7 +113,8 @@ static __always_inline enum role role_of(struct __sk_buff *skb, struct bpf_sock 
 	// on_call gives a socket its speech at the SYN.
 	if (sk->state == BPF_TCP_SYN_SENT || (!listens && flow && flow->speech != SPEECH_UNKNOWN))
 		return ROLE_CLIENT;
-	role = bpf_sk_storage_get(&roles, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	// A socket that has closed may have left its flow, and is not worth new storage.
+	role = bpf_sk_storage_get(&roles, sk, NULL, has_stopped_sending(sk) ? 0 : BPF_SK_STORAGE_GET_F_CREATE);
 	if (!role)
 		return ROLE_UNKNOWN;
 	if (listens) {
@@ -308,7 +316,7 @@ int on_arrival(struct __sk_buff *skb)
 {
 	struct sighting s = {.sk = tcp_socket(skb)};
 
-	if (!s.sk || role_of(skb, s.sk, bpf_sk_storage_get(&sockets, s.sk, NULL, 0)) != ROLE_SERVER || !parse_tcp(skb, 0, &s.p))
+	if (!s.sk || role_of(skb, s.sk, flow_of(s.sk, bpf_get_socket_cookie(skb))) != ROLE_SERVER || !parse_tcp(skb, 0, &s.p))
 		return PASS;
 	// TCP ignores a SYN on an open connection.
 	if (s.p.flags & TCP_SYN && (s.p.flags & TCP_ACK || s.sk->state != BPF_TCP_LISTEN))
@@ -367,7 +375,7 @@ static __always_inline void on_call(struct __sk_buff *skb, struct sighting *s, s
 	struct dialogue *d;
 	enum speech before;
 
-	if (!flow && !(flow = bpf_sk_storage_get(&sockets, s->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)))
+	if (!flow && !(flow = store_flow(s->sk)))
 		return;
 	if (p->flags & TCP_SYN) {
 		flow->speech = SPEECH_NONE;
@@ -422,7 +430,7 @@ int on_departure(struct __sk_buff *skb)
 
 	if (!s.sk)
 		return PASS;
-	flow = bpf_sk_storage_get(&sockets, s.sk, NULL, 0);
+	flow = flow_of(s.sk, bpf_get_socket_cookie(skb));
 	if (flow && flow->speech == SPEECH_OTHER && s.sk->state != BPF_TCP_SYN_SENT && s.sk->state != BPF_TCP_LISTEN)
 		return PASS; // a call that is not TLS has nothing more to report
 	if (!parse_tcp(skb, 0, &s.p) || (s.p.end == s.p.seq && !(s.p.flags & TCP_SYN)))

@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-#include "common.h"
+#include "flow.h"
 
 #define EVENTS_SIZE (4 << 20)
 #define MAX_NAME 255

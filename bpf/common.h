@@ -33,45 +33,6 @@ struct device_key {
 	__u64 netns, ifindex;
 };
 
-enum flow_state {
-	FLOW_UNGUARDED, // it may be adopted
-	FLOW_NEW,       // its SYN is a function's, and its next packet gets a slot
-	FLOW_SLOTTED,   // its slot says what happens
-	// The rest are final, and have no slot.
-	FLOW_CLOSED,  // all that it has left to send is allowed
-	FLOW_RELAYED, // as MODE_RELAYED
-	FLOW_DOOMED,  // as MODE_DOOMED
-};
-
-enum speech {
-	SPEECH_UNKNOWN, // the connection is older than the programs
-	SPEECH_NONE,    // nothing has been sent yet
-	SPEECH_CONNECT, // it has asked a proxy for a tunnel
-	SPEECH_TLS,
-	SPEECH_OTHER,
-};
-
-// Kept with each socket that is, or may be, a function's connection. Making a socket's
-// storage is costly, so both objects use this one.
-struct flow {
-	__u64 socket, netns;
-	__u32 slot;
-	enum flow_state state;
-	struct endpoint asked; // what connect() was given
-	__u16 asked_early;     // on_dial has noted that, and on_connect has yet to run
-	__u16 published;       // it is in `balanced`
-	enum speech speech;    // only arrivals.c uses this
-};
-
-// This map is pinned: see maps.h for what that demands.
-struct {
-	__uint(type, BPF_MAP_TYPE_SK_STORAGE);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(pinning, LIBBPF_PIN_BY_NAME);
-	__type(key, int);
-	__type(value, struct flow);
-} sockets SEC(".maps");
-
 // The interfaces that have the TC program, and whether IPv6 can be guarded there.
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);

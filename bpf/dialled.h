@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "kernel.h"
 #include "maps.h"
 #include "packet.h"
 
@@ -15,11 +16,26 @@ static __always_inline bool same_endpoint(const struct endpoint *a, const struct
 	return !((a->port ^ port) | (x[0] ^ y[0]) | (x[1] ^ y[1]) | (x[2] ^ y[2]) | (x[3] ^ y[3]));
 }
 
+// False while an earlier agent runs. It may put its programs back, and they may know no seats.
+bool seating;
+
+static __always_inline struct flow *dialling_flow(struct bpf_sock_addr *ctx)
+{
+	__u64 socket = bpf_get_socket_cookie(ctx);
+	struct bpf_sock *sk = ctx->sk;
+	struct flow *flow = flow_of(sk, socket);
+	struct tcp_sock *tp;
+
+	if (flow)
+		return flow;
+	return seating && (tp = bpf_skc_to_tcp_sock(sk)) && meets_release(tp) ? seat_flow(sk, socket) : store_flow(sk);
+}
+
 // Notes and returns what connect() was given. If `early`, the caller runs ahead of
 // the balancer, and on_connect is to keep this note.
 static __always_inline struct endpoint note_asked(struct bpf_sock_addr *ctx, struct address dst, bool early)
 {
-	struct flow *flow = bpf_sk_storage_get(&sockets, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	struct flow *flow = dialling_flow(ctx);
 	struct endpoint asked = {dst, bpf_ntohs(ctx->user_port)};
 
 	if (!flow)

@@ -57,7 +57,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 	if (skb->tc_index == TO_SERVER || skb->tc_index == TO_FUNCTION)
 		return TC_ACT_UNSPEC; // it has been turned already
 	if (c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_STREAM) {
-		c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0);
+		c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb));
 		c.slot = slot_of(c.flow);
 	}
 

@@ -69,3 +69,9 @@ static __always_inline bool is_mptcp(struct tcp_sock *tp)
 {
 	return bpf_core_field_exists(tp->is_mptcp) && BPF_CORE_READ_BITFIELD(tp, is_mptcp);
 }
+
+// The kernel's own sockets, such as those of Multipath TCP, never meet on_release.
+static __always_inline bool meets_release(struct tcp_sock *tp)
+{
+	return !BPF_CORE_READ_BITFIELD(tp, inet_conn.icsk_inet.sk.sk_kern_sock);
+}

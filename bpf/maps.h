@@ -9,7 +9,7 @@
 
 #include <bpf/bpf_helpers.h>
 
-#include "common.h"
+#include "flow.h"
 
 #define SLOTS (1 << 17)
 #define RING_SIZE (4 << 20)

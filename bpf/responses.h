@@ -144,7 +144,7 @@ int on_ingress(struct __sk_buff *skb)
 	struct packet p = {};
 	enum mode mode;
 
-	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)) || !(c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0)))
+	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)) || !(c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb))))
 		return ALLOW;
 	if (!(c.tp = bpf_skc_to_tcp_sock(c.sk)))
 		return ALLOW;

@@ -88,8 +88,7 @@ static __always_inline bool begin_holding(struct __sk_buff *skb, struct connecti
 		c->flow->socket = c->slot->socket;
 		c->flow->slot = index;
 		c->slot->netns = c->flow->netns;
-		// The kernel's own sockets, such as those of Multipath TCP, never meet on_release.
-		c->slot->watched = BPF_CORE_READ_BITFIELD(c->tp, inet_conn.icsk_inet.sk.sk_kern_sock);
+		c->slot->watched = !meets_release(c->tp);
 	}
 	c->slot->next = c->tp->snd_una;
 	c->slot->passed = c->slot->wanted = c->tp->rcv_nxt;

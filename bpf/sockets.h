@@ -149,8 +149,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 	if (p.end != p.seq)
 		return REFUSE; // Fast Open: TCP sends a SYN with no data at once
 
-	c->flow = bpf_sk_storage_get(&sockets, c->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
-	if (!c->flow)
+	if (!c->flow && !(c->flow = store_flow(c->sk)))
 		return REFUSE; // it would pass uncounted
 	c->flow->netns = netns;
 	c->flow->state = FLOW_NEW;
@@ -247,8 +246,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	if (alive && !guardable(netns, p.tuple.dst))
 		return ALLOW;
 
-	c->flow = bpf_sk_storage_get(&sockets, c->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
-	if (!c->flow)
+	if (!c->flow && !(c->flow = store_flow(c->sk)))
 		return ALLOW;
 	c->flow->netns = netns;
 	if (!alive) {
@@ -297,7 +295,7 @@ int on_egress(struct __sk_buff *skb)
 	if (c.sk->type != SOCK_STREAM || c.sk->state == BPF_TCP_LISTEN || !(c.tp = bpf_skc_to_tcp_sock(c.sk)))
 		return ALLOW;
 
-	c.flow = bpf_sk_storage_get(&sockets, c.sk, NULL, 0);
+	c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb));
 	c.slot = slot_of(c.flow);
 	if (c.sk->state == BPF_TCP_SYN_SENT)
 		return on_syn(skb, &c);
@@ -326,17 +324,26 @@ int on_egress(struct __sk_buff *skb)
 SEC("cgroup/sock_release")
 int on_release(struct bpf_sock *sk)
 {
-	struct flow *flow = bpf_sk_storage_get(&sockets, sk, NULL, 0);
+	struct tcp_sock *tp = (struct tcp_sock *)sk;
+	__u64 socket = bpf_get_socket_cookie(sk);
+	struct flow *flow = flow_of(sk, socket);
 	struct slot *slot = slot_of(flow);
+	__u32 write_seq;
+	bool orphaned, passes;
 
-	withdraw_asked(flow);
-	if (!slot)
+	if (!flow)
 		return ALLOW;
+	withdraw_asked(flow);
+	write_seq = BPF_CORE_READ(tp, write_seq);
 	// A socket that was reset after a request was held may never send it again, but
 	// the agent still reads that request before it frees the slot.
-	if (sk->state == BPF_TCP_CLOSE || !has_unread_bytes(slot, BPF_CORE_READ((struct tcp_sock *)sk, write_seq)))
+	orphaned = slot && sk->state != BPF_TCP_CLOSE && has_unread_bytes(slot, write_seq);
+	if (slot && !orphaned)
 		end_slot(flow, slot);
-	else
+	// Only a socket whose packets all pass, and that has no bytes left to send, can do without a flow.
+	passes = flow->state == FLOW_CLOSED || flow->state == FLOW_UNGUARDED;
+	leave_seat(sk, socket, !passes || BPF_CORE_READ(tp, snd_una) != write_seq);
+	if (slot && orphaned)
 		slot->orphaned = slot->watched = true; // most likely on_ingress ends it
 	return ALLOW;
 }

@@ -152,6 +152,12 @@ const (
 	arrivalsRoleROLE_CLIENT  arrivalsRole = 2
 )
 
+type arrivalsSeat struct {
+	_      structs.HostLayout
+	Holder uint64
+	Flow   arrivalsFlow
+}
+
 type arrivalsSend struct {
 	_          structs.HostLayout
 	Event      arrivalsEvent
@@ -194,6 +200,7 @@ const (
 	arrivalsMapOrders       = "orders"
 	arrivalsMapOwners       = "owners"
 	arrivalsMapRoles        = "roles"
+	arrivalsMapSeats        = "seats"
 	arrivalsMapSockets      = "sockets"
 	arrivalsProgOnArrival   = "on_arrival"
 	arrivalsProgOnDeparture = "on_departure"
@@ -258,6 +265,7 @@ type arrivalsMapSpecs struct {
 	Orders    *ebpf.MapSpec `ebpf:"orders"`
 	Owners    *ebpf.MapSpec `ebpf:"owners"`
 	Roles     *ebpf.MapSpec `ebpf:"roles"`
+	Seats     *ebpf.MapSpec `ebpf:"seats"`
 	Sockets   *ebpf.MapSpec `ebpf:"sockets"`
 }
 
@@ -296,6 +304,7 @@ type arrivalsMaps struct {
 	Orders    *ebpf.Map `ebpf:"orders"`
 	Owners    *ebpf.Map `ebpf:"owners"`
 	Roles     *ebpf.Map `ebpf:"roles"`
+	Seats     *ebpf.Map `ebpf:"seats"`
 	Sockets   *ebpf.Map `ebpf:"sockets"`
 }
 
@@ -310,6 +319,7 @@ func (m *arrivalsMaps) Close() error {
 		m.Orders,
 		m.Owners,
 		m.Roles,
+		m.Seats,
 		m.Sockets,
 	)
 }

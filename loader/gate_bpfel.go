@@ -182,6 +182,12 @@ type gateRelay struct {
 	_     [4]byte
 }
 
+type gateSeat struct {
+	_      structs.HostLayout
+	Holder uint64
+	Flow   gateFlow
+}
+
 type gateSelection struct {
 	_        structs.HostLayout
 	Function uint64
@@ -288,6 +294,7 @@ const (
 	gateMapRecords             = "records"
 	gateMapRelays              = "relays"
 	gateMapScratch             = "scratch"
+	gateMapSeats               = "seats"
 	gateMapSlots               = "slots"
 	gateMapSockets             = "sockets"
 	gateMapTallies             = "tallies"
@@ -314,6 +321,7 @@ const (
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
 	gateVarRelayHints          = "relay_hints"
+	gateVarSeating             = "seating"
 	gateVarSelectionEdition    = "selection_edition"
 	gateVarUntrackedMark       = "untracked_mark"
 	gateVarWalks               = "walks"
@@ -395,6 +403,7 @@ type gateMapSpecs struct {
 	Records      *ebpf.MapSpec `ebpf:"records"`
 	Relays       *ebpf.MapSpec `ebpf:"relays"`
 	Scratch      *ebpf.MapSpec `ebpf:"scratch"`
+	Seats        *ebpf.MapSpec `ebpf:"seats"`
 	Slots        *ebpf.MapSpec `ebpf:"slots"`
 	Sockets      *ebpf.MapSpec `ebpf:"sockets"`
 	Tallies      *ebpf.MapSpec `ebpf:"tallies"`
@@ -412,6 +421,7 @@ type gateVariableSpecs struct {
 	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.VariableSpec `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
+	Seating          *ebpf.VariableSpec `ebpf:"seating"`
 	SelectionEdition *ebpf.VariableSpec `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.VariableSpec `ebpf:"untracked_mark"`
 	Walks            *ebpf.VariableSpec `ebpf:"walks"`
@@ -450,6 +460,7 @@ type gateMaps struct {
 	Records      *ebpf.Map `ebpf:"records"`
 	Relays       *ebpf.Map `ebpf:"relays"`
 	Scratch      *ebpf.Map `ebpf:"scratch"`
+	Seats        *ebpf.Map `ebpf:"seats"`
 	Slots        *ebpf.Map `ebpf:"slots"`
 	Sockets      *ebpf.Map `ebpf:"sockets"`
 	Tallies      *ebpf.Map `ebpf:"tallies"`
@@ -472,6 +483,7 @@ func (m *gateMaps) Close() error {
 		m.Records,
 		m.Relays,
 		m.Scratch,
+		m.Seats,
 		m.Slots,
 		m.Sockets,
 		m.Tallies,
@@ -490,6 +502,7 @@ type gateVariables struct {
 	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.Variable `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`
+	Seating          *ebpf.Variable `ebpf:"seating"`
 	SelectionEdition *ebpf.Variable `ebpf:"selection_edition"`
 	UntrackedMark    *ebpf.Variable `ebpf:"untracked_mark"`
 	Walks            *ebpf.Variable `ebpf:"walks"`

@@ -39,7 +39,7 @@ func (s State) tapPin(cgroup uint64) string {
 // rootIngressPin is the link by which a release without taps runs on_ingress on the root.
 func (s State) rootIngressPin() string { return filepath.Join(s.pins(), gateProgOnIngress) }
 
-// hasRootIngress reports whether such a release is taking over. It needs no tap, and removes them.
+// hasRootIngress reports whether such a release has taken its place back. It needs no tap, and removes them.
 func (s State) hasRootIngress() bool { return unix.Access(s.rootIngressPin(), unix.F_OK) == nil }
 
 // putInForce does that for this agent's on_ingress, and then for the root's programs. Taps take

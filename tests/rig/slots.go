@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"syscall"
+	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -16,19 +17,44 @@ import (
 // connections, it also counts those of functions that have gone.
 func (a *Agent) UsedSlots() (used int) {
 	a.t.Helper()
-	slots := a.openMap("slots")
-	defer slots.Close()
-	size := int(slots.ValueSize())
-	memory, err := unix.Mmap(slots.FD(), 0, int(slots.MaxEntries())*size, unix.PROT_READ, unix.MAP_SHARED)
-	Check(a.t, err)
-	defer unix.Munmap(memory)
-	// A slot begins with its socket's cookie, which is 0 while it is free.
-	for at := 0; at < len(memory); at += size {
-		if binary.NativeEndian.Uint64(memory[at:]) != 0 {
+	a.eachCookie("slots", func(cookie *uint64) {
+		if *cookie != 0 {
 			used++
 		}
-	}
+	})
 	return used
+}
+
+// TakenSeats returns how many sockets have their flow in a seat: see bpf/flow.h.
+func (a *Agent) TakenSeats() (taken int) {
+	a.t.Helper()
+	const left = 1 << 63
+	a.eachCookie("seats", func(cookie *uint64) {
+		if *cookie != 0 && *cookie&left == 0 {
+			taken++
+		}
+	})
+	return taken
+}
+
+// TakeAllSeats gives them to a socket that does not exist.
+func (a *Agent) TakeAllSeats() {
+	a.t.Helper()
+	a.eachCookie("seats", func(cookie *uint64) { *cookie = 1 << 62 })
+}
+
+// eachCookie visits the first word of each value of an array, in the kernel's own memory.
+func (a *Agent) eachCookie(name string, visit func(*uint64)) {
+	a.t.Helper()
+	array := a.openMap(name)
+	defer array.Close()
+	size := int(array.ValueSize())
+	memory, err := unix.Mmap(array.FD(), 0, int(array.MaxEntries())*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	Check(a.t, err)
+	defer unix.Munmap(memory)
+	for at := 0; at < len(memory); at += size {
+		visit((*uint64)(unsafe.Pointer(&memory[at])))
+	}
 }
 
 // Answers reports whether the gate answers on a function's connection, with no relay. It looks

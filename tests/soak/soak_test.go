@@ -90,10 +90,12 @@ func TestSoak(t *testing.T) {
 	agent := node.Start("--rate-limit-table-cleanup-interval", "2")
 	steady := map[*rig.Function][]string{host: {api.URL}, container: {api.URL6}}
 
-	type resources struct{ Descriptors, MapEntries, Slots, OpenConnections, Series, Interfaces int }
+	type resources struct{ Descriptors, MapEntries, Slots, Seats, OpenConnections, Series, Interfaces int }
 	measure := func() resources {
 		series := agent.Metrics().Series()
-		return resources{agent.SettledDescriptors(), agent.MapEntries(), agent.UsedSlots(), agent.OpenConnections(), series, node.Links()}
+		return resources{
+			agent.SettledDescriptors(), agent.MapEntries(), agent.UsedSlots(), agent.TakenSeats(), agent.OpenConnections(), series, node.Links(),
+		}
 	}
 	warmUp := rig.StartLoad(t, budget, steady)
 	rig.Eventually(t, "both clients are at work", func() bool { return api.Requests() > 4*budget })

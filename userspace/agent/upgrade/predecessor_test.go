@@ -12,7 +12,7 @@ import (
 
 func TestClaimRefusesAnotherRelease(t *testing.T) {
 	for name, play := range map[string]func(*stage){
-		"a later version": func(s *stage) { s.offer(4, `{"version":3}`) },
+		"a later version": func(s *stage) { s.offer(4, `{"version":4}`) },
 		"too few files":   func(s *stage) { s.offer(2, v1Offer) },
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -34,9 +34,9 @@ import (
 // Socket is the name of the socket in the state directory.
 const Socket = "takeover.sock"
 
-// An agent takes over from any version up to its own. Version 1 differs only in
-// that it could not go on with the connections that version 2 leaves in the kernel.
-const version = 2
+// An agent takes over from any version up to its own. They differ only in that an earlier
+// one could not go on with the connections that a later one leaves in the kernel.
+const version = 3
 
 var errProtocol = errors.New("the running agent is of a release that this one cannot take over from; stop it first")
 

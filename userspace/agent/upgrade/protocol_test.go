@@ -21,11 +21,12 @@ const (
 	v1Attached  = `{"name":"attached","tookMetrics":true}` + "\n"
 	v1Dismissed = "{}\n"
 
-	// Version 2 differs only in its number, which keeps an agent of version 1 from taking over.
+	// Later versions differ only in their number, which keeps an earlier agent from taking over.
 	v2Offer = `{"version":2,"mark":4096,"namespace":7,"metricsAddr":":9464"}` + "\n"
+	v3Offer = `{"version":3,"mark":4096,"namespace":7,"metricsAddr":":9464"}` + "\n"
 )
 
-func TestASuccessionSpeaksVersion2(t *testing.T) {
+func TestASuccessionSpeaksVersion3(t *testing.T) {
 	old := startOldAgent(t)
 	conn, err := admin.Dial(t.Context(), old.dir, v1Socket)
 	check(t, err)
@@ -43,7 +44,7 @@ func TestASuccessionSpeaksVersion2(t *testing.T) {
 	}
 	wantFile(t, files[3], os.DevNull)
 
-	expect(t, conn, v2Offer)
+	expect(t, conn, v3Offer)
 	io.WriteString(conn, v1Counts)
 	expect(t, conn, v1Traces)
 	expect(t, files[2], "counts")
@@ -52,9 +53,14 @@ func TestASuccessionSpeaksVersion2(t *testing.T) {
 	old.await("pause", "resign with metrics")
 }
 
-func TestAPredecessorSpeaksVersion1(t *testing.T) {
+func TestAPredecessorSpeaksEarlierVersions(t *testing.T) {
+	takeOverFrom(t, v1Offer)
+	takeOverFrom(t, v2Offer)
+}
+
+func takeOverFrom(t *testing.T, offer string) {
 	dir := script(t, func(s *stage) {
-		s.offer(4, v1Offer)
+		s.offer(4, offer)
 		expect(t, s, v1Counts)
 		io.WriteString(s, v1Traces)
 		io.WriteString(s.counts, "counts")

@@ -90,6 +90,7 @@ func writeRecords(t *testing.T, to *tls.Conn, texts ...string) {
 
 func TestAPumpLeavesNoWholeRecordUnread(t *testing.T) {
 	leg, wire, server := overTLS(t)
+	leg.sock.lent = true // so that a short read is the last
 	consumed := make(chan byte, 100)
 	go func() {
 		defer close(consumed)

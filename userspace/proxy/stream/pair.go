@@ -8,6 +8,7 @@
 //
 // A message costs one read, one write and no allocation, and long runs that the
 // consumer need not see are spliced. An idle connection holds no buffer.
+// Busy pumps that are ready together take their turns in rounds, on one goroutine.
 // Whatever a slow or stalled one holds is taken from an [Allowance]. The price
 // is that a consumer runs while its socket is locked: it never closes a socket,
 // and it waits by returning [ErrPause] until [Leg.Wake] is called.
@@ -41,11 +42,12 @@ type Pair struct {
 	gauge            gauge
 	line             *turns.Line // not nil during InTurns
 	turn             turns.Turn
+	maxLoan          time.Duration
 }
 
 // Init gives p its sockets. The caller must call [Pair.Close] in the end.
 func (p *Pair) Init(client, upstream *net.TCPConn, allowance Allowance) {
-	p.allowance = allowance
+	p.allowance, p.maxLoan = allowance, maxLoan
 	p.client.init(p, client, &p.upstream)
 	p.upstream.init(p, upstream, &p.client)
 	p.Client = Leg{Conn: &p.client, sock: &p.client}

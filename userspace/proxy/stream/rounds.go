@@ -61,7 +61,7 @@ var thePoller = sync.OnceValue(func() *poller {
 // lend has the pump's turns taken in rounds, until one of them ends as [pump.turn] would, or
 // the pump is recalled. The caller has locked the socket, so its descriptor stays open.
 func (p *pump) lend() {
-	ctx, recall := context.WithTimeout(context.Background(), maxLoan)
+	ctx, recall := context.WithTimeout(context.Background(), p.src.sock.pair.maxLoan)
 	defer recall()
 	sock, l := p.src.sock, &loan{pump: p, recall: recall, lone: maxLoneTurns - 1}
 	before := sock.reads
