@@ -45,7 +45,7 @@ func LoadArrivals(d *Datapath) (*Arrivals, error) {
 		options.Maps.PinPath = d.state.pins()
 		options.MapReplacements = map[string]*ebpf.Map{
 			arrivalsMapCovered: d.objects.Covered, arrivalsMapBalanced: d.objects.Balanced, arrivalsMapSockets: d.objects.Sockets,
-arrivalsMapSeats: d.objects.Seats,
+			arrivalsMapSeats: d.objects.Seats,
 		}
 	}
 	a := &Arrivals{ordered: map[InboundFlow]struct{}{}}
