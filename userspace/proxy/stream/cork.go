@@ -1,9 +1,14 @@
 package stream
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 // maxOwed is the most that a corked socket keeps back.
 const maxOwed = 4 << 10
+
+var owedBuffers = sync.Pool{New: func() any { return new([maxOwed]byte) }}
 
 // A cork keeps a socket's short writes back until the end of a round. The kernel's code for
 // sending pushes other code out of the CPU's caches, so it is best run many times in a row.
@@ -25,41 +30,49 @@ func (c *cork) keep(p []byte) bool {
 	if c.owes.Store(true); !c.on.Load() {
 		return false
 	}
+	if c.owed == nil {
+		c.owed = owedBuffers.Get().(*[maxOwed]byte)[:0]
+	}
 	c.owed = append(c.owed, p...)
 	return true
 }
 
 // uncork sends what was kept back, and never waits. If it reports false, settle must follow.
 func (s *socket) uncork() (sent bool) {
-	c := &s.cork
-	if c.on.Store(false); !c.owes.Load() {
+	if s.cork.on.Store(false); !s.cork.owes.Load() {
 		return true
 	}
 	if !s.writeMu.TryLock() {
 		return false
 	}
 	defer s.writeMu.Unlock()
-	return s.sendOwed(s.sendOnceFunc) == nil && len(c.owed) == 0
+	return s.sendOwed(s.sendOnceFunc) == nil && s.cork.owed == nil
 }
 
-// settle is uncork that waits until all is sent, or lost. It also lets go of the buffer.
+// settle is uncork that waits until all is sent, or lost.
 func (s *socket) settle() error {
-	s.cork.on.Store(false)
+	if s.cork.on.Store(false); !s.cork.owes.Load() {
+		return nil
+	}
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
-	err := s.sendOwed(s.sendFunc)
-	s.cork.owed = nil
-	return err
+	return s.sendOwed(s.sendFunc)
 }
 
 // sendOwed must come before any other write. It needs writeMu.
 func (s *socket) sendOwed(send func(fd uintptr) bool) error {
 	c := &s.cork
-	if c.owes.Load() && c.err == nil {
-		var n int
-		n, c.err = s.write(c.owed, send)
-		c.owed = c.owed[:copy(c.owed, c.owed[n:])]
-		c.owes.Store(len(c.owed) > 0 && c.err == nil)
+	if !c.owes.Load() || c.err != nil {
+		return c.err
 	}
-	return c.err
+	if c.owed != nil {
+		if n, err := s.write(c.owed, send); n < len(c.owed) {
+			c.owed, c.err = c.owed[:copy(c.owed, c.owed[n:])], err
+			return err
+		}
+		owedBuffers.Put((*[maxOwed]byte)(c.owed[:maxOwed]))
+		c.owed = nil
+	}
+	c.owes.Store(false)
+	return nil
 }
