@@ -6,9 +6,9 @@
 // bytes where they were read and writes them on. A [Duplex] runs one pump for
 // each direction, and passes half-closes and resets on.
 //
-// A message costs one read, one write and no allocation, and long runs that the
+// Busy pumps that are ready together take their turns in rounds, and a message then
+// costs one read and one write. It costs no allocation, and long runs that the
 // consumer need not see are spliced. An idle connection holds no buffer.
-// Busy pumps that are ready together take their turns in rounds, on one goroutine.
 // Whatever a slow or stalled one holds is taken from an [Allowance]. The price
 // is that a consumer runs while its socket is locked: it never closes a socket,
 // and it waits by returning [ErrPause] until [Leg.Wake] is called.

@@ -30,6 +30,7 @@ const (
 // A loan is a pump whose turns are taken in rounds.
 type loan struct {
 	*pump
+	fd     int32
 	recall func()
 	lone   int // turns in a row; belongs to the poller
 
@@ -63,7 +64,8 @@ var thePoller = sync.OnceValue(func() *poller {
 func (p *pump) lend() {
 	ctx, recall := context.WithTimeout(context.Background(), p.src.sock.pair.maxLoan)
 	defer recall()
-	sock, l := p.src.sock, &loan{pump: p, recall: recall, lone: maxLoneTurns - 1}
+	sock, l := p.src.sock, &loan{pump: p, fd: int32(p.src.sock.fd), recall: recall}
+	l.lone = maxLoneTurns - 1 // it has been in no crowd yet
 	before := sock.reads
 	sock.setRecall(recall)
 	defer sock.setRecall(nil)
@@ -88,24 +90,22 @@ func (p *pump) lend() {
 }
 
 func (w *poller) add(l *loan) bool {
-	fd := int32(l.src.sock.fd)
 	// Besides the end of the stream, urgent data makes a read stop short of what is there.
-	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLRDHUP | unix.EPOLLPRI | unix.EPOLLET, Fd: fd}
+	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLRDHUP | unix.EPOLLPRI | unix.EPOLLET, Fd: l.fd}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if unix.EpollCtl(w.fd, unix.EPOLL_CTL_ADD, int(fd), &event) != nil {
+	if unix.EpollCtl(w.fd, unix.EPOLL_CTL_ADD, int(l.fd), &event) != nil {
 		return false
 	}
-	w.loans[fd] = l
+	w.loans[l.fd] = l
 	return true
 }
 
 func (w *poller) remove(l *loan) {
-	fd := int32(l.src.sock.fd)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	_ = unix.EpollCtl(w.fd, unix.EPOLL_CTL_DEL, int(fd), nil) // it is there, and still open
-	delete(w.loans, fd)
+	_ = unix.EpollCtl(w.fd, unix.EPOLL_CTL_DEL, int(l.fd), nil) // it is there, and still open
+	delete(w.loans, l.fd)
 }
 
 // startRounds runs each time that some loan's socket is ready.
@@ -125,7 +125,7 @@ func (w *poller) startRounds(uintptr) (done bool) {
 }
 
 func (w *poller) startRound(events []unix.EpollEvent) {
-	r := &round{loans: make([]*loan, 0, len(events))}
+	loans := make([]*loan, 0, 2*len(events))
 	for _, event := range events {
 		l := w.loans[event.Fd]
 		if l.lone++; len(events) > 1 {
@@ -136,17 +136,17 @@ func (w *poller) startRound(events []unix.EpollEvent) {
 			continue
 		}
 		l.dst.sock.cork.on.Store(true)
-		r.loans = append(r.loans, l)
+		loans = append(loans, l)
 	}
-	if len(r.loans) > 0 {
-		go r.work()
+	if len(loans) > 0 {
+		go (&round{steps: append(loans, loans...)}).work()
 	}
 }
 
 // A round has two steps for each loan: first come all the turns, and then all the sending.
 type round struct {
-	loans []*loan
-	taken atomic.Int32 // steps
+	steps []*loan
+	taken atomic.Int32
 }
 
 // work takes steps until none is left. A turn may have to wait, for a store or a slow reader,
@@ -154,18 +154,18 @@ type round struct {
 func (r *round) work() {
 	for first := true; ; first = false {
 		step := int(r.taken.Add(1)) - 1
-		switch {
-		case step >= 2*len(r.loans):
+		if step >= len(r.steps) {
 			return
-		case step >= len(r.loans):
-			if l := r.loans[step-len(r.loans)]; !l.dst.sock.uncork() {
-				l.recall()
-			}
-		default:
+		}
+		l := r.steps[step]
+		r.steps[step] = nil // or a turn that waits would keep the others' connections in memory
+		if step < len(r.steps)/2 {
 			if first {
 				go r.work()
 			}
-			r.loans[step].takeTurn()
+			l.takeTurn()
+		} else if !l.dst.sock.uncork() {
+			l.recall()
 		}
 	}
 }
@@ -176,7 +176,7 @@ func (l *loan) takeTurn() {
 		return
 	}
 	defer l.mu.Unlock()
-	if !l.ended && l.turn(l.src.sock.fd) {
+	if !l.ended && l.turn(uintptr(l.fd)) {
 		l.ended = true
 		l.recall()
 	}

@@ -6,12 +6,14 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
+	"weak"
 
 	"golang.org/x/sys/unix"
 )
@@ -164,6 +166,22 @@ func TestATurnThatWaitsHoldsUpNoOtherTurnAndNoEarlierWrite(t *testing.T) {
 	r.send("meanwhile\n")
 	r.letGoOn()
 	r.want("wait\nmeanwhile\n")
+}
+
+func TestATurnThatWaitsKeepsNoOtherConnectionInMemory(t *testing.T) {
+	waiting := startRelay(t)
+	var other weak.Pointer[relay]
+	t.Run("the other", func(t *testing.T) {
+		r := startRelay(t)
+		other = weak.Make(r)
+		waiting.lend()
+		r.inOneRound(func() { waiting.send("wait\n"); r.send("line\n") })
+		r.want("line\n")
+	})
+	until(t, "the other is collected", func() bool {
+		runtime.GC()
+		return other.Value() == nil
+	})
 }
 
 func TestALongWriteInARoundFollowsTheShortOnes(t *testing.T) {
