@@ -160,6 +160,8 @@ func TestAnHTTP2StreamOutlivesAnUpgrade(t *testing.T) {
 	rig.Check(t, err)
 	defer stream.Body.Close()
 
+	// Both agents now cut unread connections. Neither finds this one's name, because the test has its socket.
+	n.Policy("all.yaml", rig.Policy("", "/fn/*", "local: 2, global: 0", n.Line))
 	n.Launch(n.Flags...)
 	rig.Eventually(t, "the client moves to the successor", func() bool {
 		wantTwoPass(t, client, api.URL)

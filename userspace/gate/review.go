@@ -76,7 +76,7 @@ type policyChange struct{ was, now *policy.Policy }
 
 // cuts reports whether the change ends a TLS connection to a server.
 func (c policyChange) cuts(name string, port uint16, mode loader.Mode) bool {
-	if (mode == loader.Relayed || mode == loader.Holding) && cmp.Or(c.was, c.now).Inspects(name) {
+	if (mode == loader.Relayed || mode == loader.Holding) && mayInspect(cmp.Or(c.was, c.now), name) {
 		return false // the proxy reads it or soon will, so its next request meets the new policy
 	}
 	enforced := c.was != nil && !c.was.Observe
@@ -96,6 +96,12 @@ func (c policyChange) cuts(name string, port uint16, mode loader.Mode) bool {
 	// The other budgets let the client connect again, so they cut only as they become 0.
 	old := c.was.Match(url)
 	return old == nil || !hasZero(old.Budget)
+}
+
+// mayInspect allows for an address that stands for a name which was not seen.
+func mayInspect(p *policy.Policy, name string) bool {
+	_, notAddress := netip.ParseAddr(name)
+	return p.Inspects(name) || notAddress == nil && len(p.Inspect) > 0
 }
 
 func hasZero(b policy.Budget) bool {
