@@ -16,7 +16,7 @@ static __always_inline bool same_endpoint(const struct endpoint *a, const struct
 	return !((a->port ^ port) | (x[0] ^ y[0]) | (x[1] ^ y[1]) | (x[2] ^ y[2]) | (x[3] ^ y[3]));
 }
 
-// False while an earlier agent runs. It may put its programs back, and they may know no seats.
+// False while an earlier agent's programs may run, which may know no seats.
 bool seating;
 
 static __always_inline struct flow *dialling_flow(struct bpf_sock_addr *ctx)

@@ -2,9 +2,9 @@
 
 // Keeps a flow for each socket that is, or may be, a function's connection.
 //
-// A flow can always be in its socket's storage. But to make and free that costs a short
-// connection more than all the programs' other work. So from connect() to close(), a flow has
-// the seat that its socket's cookie points to, if that was vacant.
+// A flow can always be in its socket's storage. But to make and free that slows a short
+// connection by several percent. So from connect() to close(), a flow has the seat that its
+// socket's cookie points to, if that was vacant.
 
 #pragma once
 

@@ -136,12 +136,15 @@ func (d *Datapath) exemptSelf() error {
 	return d.objects.Agents.Put(d.cgroup, uint8(1))
 }
 
-// ForgetOtherAgents ends the exemption of other agents' cgroups, and lets the programs use
-// what those agents might not know. Call it once they have exited.
+// ForgetOtherAgents ends the exemption of other agents' cgroups. Call it once
+// they have exited.
 func (d *Datapath) ForgetOtherAgents() error {
-	isOthers := func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup }
-	return errors.Join(deleteIf(d.objects.Agents, isOthers), d.objects.Seating.Set(true))
+	return deleteIf(d.objects.Agents, func(cgroup uint64, _ uint8) bool { return cgroup != d.cgroup })
 }
+
+// AllowSeats makes new connections cheaper: see bpf/flow.h. An earlier release's programs would
+// take those for unguarded, so none may be attached from now on.
+func (d *Datapath) AllowSeats() error { return d.objects.Seating.Set(true) }
 
 // lightBeacon puts a socket that nobody can reach where the programs look for
 // a living agent.

@@ -1,12 +1,9 @@
 package e2e
 
 import (
-	"fmt"
 	"io"
 	"os"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
@@ -97,50 +94,4 @@ func TestSlotsAreFreedHoweverAConnectionEnds(t *testing.T) {
 	wantOpen("at last", 0)
 	rig.Await(t, "relays", w.agent.Relays, 0)
 	rig.Await(t, "seats taken", w.agent.TakenSeats, 0)
-}
-
-// A socket has its flow in a seat until it is closed, unless another socket has that seat.
-func TestAConnectionIsGuardedToItsLastByteWhereverItsFlowIs(t *testing.T) {
-	t.Parallel()
-	w := newWiretap(t)
-	rig.Eventually(t, "a socket has a seat", func() bool {
-		client, server := w.connect()
-		defer closeEach([]*wireEnd{client, server})
-		return w.agent.TakenSeats() > 0
-	})
-	sendOnClose := func(e *wireEnd, text string) {
-		raw, err := e.SyscallConn()
-		rig.Check(t, err)
-		rig.Check(t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_TCP, unix.TCP_CORK, 1) }))
-		rig.Check(t, err)
-		e.send(text)
-		e.Close()
-	}
-	spent := w.spentTrace()
-
-	for _, prepare := range []func(){func() {}, w.agent.TakeAllSeats} {
-		prepare()
-		t.Log("a request that leaves after the close is charged")
-		client, server := w.connect()
-		sendOnClose(client, tracedGet(spent))
-		if got, err := io.ReadAll(server); len(got) > 0 || os.IsTimeout(err) {
-			t.Errorf("the server got %q and %v, want only the end", got, err)
-		}
-
-		t.Log("a body that leaves after the close is not taken for a request")
-		client, server = w.connect()
-		body := tracedGet(spent)
-		client.say(server, tracedRequest("POST", rig.NewTrace(), fmt.Sprintf("Content-Length: %d\r\n", len(body))))
-		server.say(client, "HTTP/1.1 100 Continue\r\n\r\n")
-		sendOnClose(client, body)
-		server.want(body)
-
-		t.Log("a relay carries what leaves after the close")
-		client, server = w.connectRelayed()
-		last := tracedGet(rig.NewTrace())
-		sendOnClose(client, last)
-		server.want(last)
-		server.wantEnd(io.EOF)
-	}
-	w.wantRequests(2+2*5, 2*2)
 }

@@ -76,7 +76,11 @@ func (a *agent) outlive(previous *upgrade.Predecessor) {
 
 // clearLeftovers removes what only agents that have exited had use for.
 func (a *agent) clearLeftovers() {
-	if err := errors.Join(a.datapath.ForgetOtherAgents(), a.datapath.ForgetLegacy(), a.gate.RestoreLeftovers()); err != nil {
+	err := errors.Join(a.datapath.ForgetOtherAgents(), a.datapath.ForgetLegacy(), a.gate.RestoreLeftovers())
+	if a.gate.Reclaim() {
+		err = errors.Join(err, a.datapath.AllowSeats())
+	}
+	if err != nil {
 		a.Logger.Warn("cannot clear up after another agent", "error", err)
 	}
 }

@@ -227,6 +227,9 @@ func (g *Gate) Sockets(netns uint64) *inject.Sockets { return g.namespaces.Socke
 // Own says whether this agent is the one that repairs and restores namespaces.
 func (g *Gate) Own(own bool) { g.namespaces.Own(own) }
 
+// Reclaim replaces other agents' programs on the interfaces, and reports whether none is left.
+func (g *Gate) Reclaim() bool { return g.namespaces.Reclaim() }
+
 // RestoreLeftovers removes what only other agents had use for. Call it once they have exited.
 func (g *Gate) RestoreLeftovers() error {
 	return errors.Join(g.relays.adoptLeftovers(), g.namespaces.RestoreLeftovers())

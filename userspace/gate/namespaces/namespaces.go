@@ -353,6 +353,18 @@ func (s *Set) Own(own bool) {
 	}
 }
 
+// Reclaim puts this agent's programs on all interfaces now, and reports whether that worked.
+// A repair tells why not.
+func (s *Set) Reclaim() (done bool) {
+	done = s.owned.Load()
+	for _, n := range s.list() {
+		if hooks := n.prepared(); hooks != nil && done {
+			done = hooks.Reclaim() == nil
+		}
+	}
+	return done
+}
+
 // RestoreLeftovers removes what only other agents had use for.
 func (s *Set) RestoreLeftovers() error {
 	if !s.owned.Load() {
