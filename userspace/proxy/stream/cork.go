@@ -15,6 +15,7 @@ var owedBuffers = sync.Pool{New: func() any { return new([maxOwed]byte) }}
 type cork struct {
 	on   atomic.Bool // whoever sets it must later call uncork
 	owes atomic.Bool // Write may have accepted bytes that are not sent
+	lost atomic.Bool // and they never will be
 
 	// These belong to the socket's writeMu.
 	owed []byte
@@ -66,12 +67,16 @@ func (s *socket) sendOwed(send func(fd uintptr) bool) error {
 		return c.err
 	}
 	if c.owed != nil {
-		if n, err := s.write(c.owed, send); n < len(c.owed) {
-			c.owed, c.err = c.owed[:copy(c.owed, c.owed[n:])], err
-			return err
+		n, err := s.write(c.owed, send)
+		if n < len(c.owed) && err == nil {
+			c.owed = c.owed[:copy(c.owed, c.owed[n:])]
+			return nil
 		}
 		owedBuffers.Put((*[maxOwed]byte)(c.owed[:maxOwed]))
-		c.owed = nil
+		if c.owed, c.err = nil, err; err != nil {
+			c.lost.Store(true)
+			return err
+		}
 	}
 	c.owes.Store(false)
 	return nil

@@ -265,6 +265,24 @@ func TestAFlushWaitsForTheEndOfTheRound(t *testing.T) {
 	r.want("kept")
 }
 
+func TestAFlushDoesNotWaitForWhatWasLost(t *testing.T) {
+	r := startRelay(t)
+	must(t, r.upstream.CloseWrite()) // the socket stays open, but a write fails
+	r.upstream.cork.on.Store(true)
+	_, err := io.WriteString(&r.Upstream, "lost")
+	must(t, err)
+	if r.upstream.uncork() || r.upstream.cork.owed != nil {
+		t.Error("the bytes count as sent, or are still kept")
+	}
+	deadline := time.Now().Add(patience)
+	if r.upstream.flush(deadline); time.Now().After(deadline) {
+		t.Error("the flush lasted until its deadline")
+	}
+	if err := r.upstream.settle(); !errors.Is(err, syscall.EPIPE) {
+		t.Errorf("the loss is reported as %v", err)
+	}
+}
+
 func TestAWakeReachesALentPump(t *testing.T) {
 	r := startRelay(t)
 	r.lend()
@@ -309,6 +327,8 @@ func TestACrowdOfRelaysKeepsEveryByte(t *testing.T) {
 			for n := range messages {
 				message := make([]byte, 1+random.IntN(1<<random.IntN(14)))
 				_, _ = source.Read(message)
+				deadline := time.Now().Add(patience)
+				_, _ = r.caller.SetDeadline(deadline), r.server.SetDeadline(deadline)
 				_, err := r.caller.Write(message)
 				due = append(due, message...)
 				if n == messages-1 {
