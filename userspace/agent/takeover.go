@@ -77,7 +77,9 @@ func (a *agent) outlive(previous *upgrade.Predecessor) {
 // clearLeftovers removes what only agents that have exited had use for.
 func (a *agent) clearLeftovers() {
 	err := errors.Join(a.datapath.ForgetOtherAgents(), a.datapath.ForgetLegacy(), a.gate.RestoreLeftovers())
-	if a.gate.Reclaim() {
+	if left := a.gate.Reclaim(); left != nil {
+		a.Logger.Info("new connections are a few percent slower until the agent is restarted", "cause", left)
+	} else {
 		err = errors.Join(err, a.datapath.AllowSeats())
 	}
 	if err != nil {

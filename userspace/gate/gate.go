@@ -227,8 +227,8 @@ func (g *Gate) Sockets(netns uint64) *inject.Sockets { return g.namespaces.Socke
 // Own says whether this agent is the one that repairs and restores namespaces.
 func (g *Gate) Own(own bool) { g.namespaces.Own(own) }
 
-// Reclaim replaces other agents' programs on the interfaces, and reports whether none is left.
-func (g *Gate) Reclaim() bool { return g.namespaces.Reclaim() }
+// Reclaim replaces other agents' programs on the interfaces. After an error some may be left.
+func (g *Gate) Reclaim() error { return g.namespaces.Reclaim() }
 
 // RestoreLeftovers removes what only other agents had use for. Call it once they have exited.
 func (g *Gate) RestoreLeftovers() error {

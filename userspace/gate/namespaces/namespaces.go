@@ -7,6 +7,7 @@
 package namespaces
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -353,16 +354,17 @@ func (s *Set) Own(own bool) {
 	}
 }
 
-// Reclaim puts this agent's programs on all interfaces now, and reports whether that worked.
-// A repair tells why not.
-func (s *Set) Reclaim() (done bool) {
-	done = s.owned.Load()
+// Reclaim puts this agent's programs on all interfaces now.
+func (s *Set) Reclaim() (err error) {
+	if !s.owned.Load() {
+		return errors.New("another agent has the interfaces")
+	}
 	for _, n := range s.list() {
-		if hooks := n.prepared(); hooks != nil && done {
-			done = hooks.Reclaim() == nil
+		if hooks := n.prepared(); hooks != nil {
+			err = cmp.Or(err, hooks.Reclaim())
 		}
 	}
-	return done
+	return err
 }
 
 // RestoreLeftovers removes what only other agents had use for.
