@@ -162,6 +162,7 @@ func TestAnHTTP2StreamOutlivesAnUpgrade(t *testing.T) {
 
 	// Both agents now cut unread connections. Neither finds this one's name, because the test has its socket.
 	n.Policy("all.yaml", rig.Policy("", "/fn/*", "local: 2, global: 0", n.Line))
+	rig.Eventually(t, "the policy is in force", func() bool { return strings.Contains(n.agent.Logs(), "policies reloaded") })
 	n.Launch(n.Flags...)
 	rig.Eventually(t, "the client moves to the successor", func() bool {
 		wantTwoPass(t, client, api.URL)
