@@ -16,7 +16,6 @@
 
 #define DROP 0
 #define PASS 1
-#define SOCK_STREAM 1
 #define CHECKSUM_UNNECESSARY 1
 #define CHECKSUM_PARTIAL 3
 #define MAX_CGROUP_DEPTH 32
@@ -49,19 +48,11 @@
 struct sighting {
 	struct packet p;
 	struct bpf_sock *sk;
+	struct tcp_sock *tp;
 	struct owner owner;
 	struct function *function;
 	struct control *control;
 };
-
-static __always_inline struct bpf_sock *tcp_socket(struct __sk_buff *skb)
-{
-	struct bpf_sock *sk = skb->sk;
-
-	if (!sk || !(sk = bpf_sk_fullsock(sk)))
-		return NULL;
-	return sk->protocol == IPPROTO_TCP && sk->type == SOCK_STREAM ? sk : NULL;
-}
 
 // Returns the deepest selected cgroup around the packet's socket, or 0.
 __noinline __u64 selected_ancestor(struct __sk_buff *skb)
@@ -77,7 +68,7 @@ __noinline __u64 selected_ancestor(struct __sk_buff *skb)
 
 static __always_inline bool identify(struct __sk_buff *skb, struct sighting *s)
 {
-	__u64 cgroup = bpf_skb_cgroup_id(skb);
+	__u64 cgroup = cgroup_of_socket(s->tp);
 	const struct owner *owner = bpf_map_lookup_elem(&owners, &cgroup);
 	__u32 only = 0;
 
@@ -220,11 +211,11 @@ __noinline int write_event(struct __sk_buff *skb, const struct event *header, in
 
 static __always_inline bool report(struct __sk_buff *skb, const struct sighting *s, enum event_kind kind, __u32 copied, bool urgent)
 {
-	struct tcp_sock *tp = bpf_skc_to_tcp_sock(s->sk);
+	struct tcp_sock *tp = s->tp;
 	struct event event = {
 		.kind = kind,
 		.function = s->owner.function,
-		.cgroup = bpf_skb_cgroup_id(skb),
+		.cgroup = cgroup_of_socket(s->tp),
 		.copied = copied < MAX_COPY ? copied : MAX_COPY,
 		.length = skb->len,
 		.rcv_nxt = s->p.seq - UNKNOWN_LAG,
@@ -233,7 +224,7 @@ static __always_inline bool report(struct __sk_buff *skb, const struct sighting 
 		.tuple = s->p.tuple,
 	};
 
-	if (tp && s->sk->state != BPF_TCP_LISTEN) {
+	if (s->sk->state != BPF_TCP_LISTEN) {
 		event.rcv_nxt = tp->rcv_nxt;
 		event.snd_nxt = tp->snd_nxt;
 		event.write_seq = tp->write_seq;
@@ -265,7 +256,7 @@ static __always_inline struct order order_for(struct __sk_buff *skb, const struc
 
 	if (!s->control->orders)
 		return (struct order){};
-	inbound = (struct inbound){.cgroup = bpf_skb_cgroup_id(skb), .tuple = s->p.tuple};
+	inbound = (struct inbound){.cgroup = cgroup_of_socket(s->tp), .tuple = s->p.tuple};
 	if (opens) // the ports may have served an earlier connection
 		bpf_map_delete_elem(&orders, &inbound);
 	else
@@ -314,9 +305,9 @@ static __always_inline int on_request(struct __sk_buff *skb, struct sighting *s)
 SEC("cgroup_skb/ingress")
 int on_arrival(struct __sk_buff *skb)
 {
-	struct sighting s = {.sk = tcp_socket(skb)};
+	struct sighting s = {.sk = skb->sk};
 
-	if (!s.sk || role_of(skb, s.sk, flow_of(s.sk, bpf_get_socket_cookie(skb))) != ROLE_SERVER || !parse_tcp(skb, 0, &s.p))
+	if (!(s.tp = as_tcp(s.sk)) || role_of(skb, s.sk, flow_of(s.sk, cookie_of(s.tp))) != ROLE_SERVER || !parse_tcp(skb, 0, &s.p))
 		return PASS;
 	// TCP ignores a SYN on an open connection.
 	if (s.p.flags & TCP_SYN && (s.p.flags & TCP_ACK || s.sk->state != BPF_TCP_LISTEN))
@@ -346,10 +337,10 @@ static __always_inline void report_send(struct __sk_buff *skb, const struct sigh
 		return;
 	if (!has_share(s->function, sizeof(*send)) || !(send = bpf_ringbuf_reserve(&events, sizeof(*send), 0)))
 		return; // the next segment tries again
-	send->event = (struct event){.kind = EVENT_SEND, .function = s->owner.function, .cgroup = bpf_skb_cgroup_id(skb)};
+	send->event = (struct event){.kind = EVENT_SEND, .function = s->owner.function, .cgroup = cgroup_of_socket(s->tp)};
 	send->bytes = d->bytes;
 	read_dialled(skb, s->sk, &send->event.tuple);
-	socket = bpf_get_socket_cookie(skb);
+	socket = cookie_of(s->tp);
 	if ((asked = bpf_map_lookup_elem(&balanced, &socket))) {
 		send->event.tuple.dst = asked->address;
 		send->event.tuple.dport = asked->port;
@@ -424,13 +415,13 @@ static __always_inline void on_response(struct __sk_buff *skb, struct sighting *
 SEC("cgroup_skb/egress")
 int on_departure(struct __sk_buff *skb)
 {
-	struct sighting s = {.sk = tcp_socket(skb)};
+	struct sighting s = {.sk = skb->sk};
 	struct flow *flow;
 	struct tuple own;
 
-	if (!s.sk)
+	if (!(s.tp = as_tcp(s.sk)))
 		return PASS;
-	flow = flow_of(s.sk, bpf_get_socket_cookie(skb));
+	flow = flow_of(s.sk, give_cookie(skb, s.tp));
 	if (flow && flow->speech == SPEECH_OTHER && s.sk->state != BPF_TCP_SYN_SENT && s.sk->state != BPF_TCP_LISTEN)
 		return PASS; // a call that is not TLS has nothing more to report
 	if (!parse_tcp(skb, 0, &s.p) || (s.p.end == s.p.seq && !(s.p.flags & TCP_SYN)))

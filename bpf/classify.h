@@ -67,10 +67,9 @@ static __always_inline __u32 walk(struct __sk_buff *skb, bool has_skb)
 }
 
 // Returns what walk would, mostly without its lookups.
-static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb)
+static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb, __u32 cgroup)
 {
 	const __u64 found = (1 << FOUND_BITS) - 1;
-	__u32 cgroup = cgroup_of(skb, has_skb);
 	__u64 stamp = ((__u64)(*(volatile __u32 *)&selection_edition) << 32 | cgroup) << FOUND_BITS;
 	volatile __u64 *kept = &walks[cgroup % (sizeof(walks) / sizeof(*walks))];
 	__u64 result = *kept;
@@ -83,9 +82,9 @@ static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb)
 // Returns false if the cgroup is surely no function's.
 static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct standing *s)
 {
-	__u32 found = recall(skb, has_skb);
+	__u64 id, own = cgroup_of(skb, has_skb);
+	__u32 found = recall(skb, has_skb, own);
 	const struct cgroup_entry *entry;
-	__u64 id;
 
 	if (found & FOUND_NOBODY)
 		return false;
@@ -95,8 +94,7 @@ static __always_inline bool classify(struct __sk_buff *skb, bool has_skb, struct
 		return false; // the cgroup has just gone
 	s->selection = found & FOUND_NEWBORN ? &entry->newborn : &entry->own;
 	s->unclassified = found & FOUND_NEWBORN || entry->own.flags & SELECTION_WAITING;
-	id = cgroup_of(skb, has_skb);
-	return !bpf_map_lookup_elem(&agents, &id);
+	return !bpf_map_lookup_elem(&agents, &own);
 }
 
 static __always_inline bool listed(const struct selection *selection, enum list list, struct address value)

@@ -77,11 +77,14 @@ static __always_inline struct seat *seat_for(__u64 socket)
 	return bpf_map_lookup_elem(&seats, &index);
 }
 
-// Returns the flow of the socket with this cookie, if it has one.
+// Returns the flow of the socket with this cookie, if it has one. It has none without a cookie.
 static __always_inline struct flow *flow_of(struct bpf_sock *sk, __u64 socket)
 {
-	struct seat *seat = seat_for(socket);
+	struct seat *seat;
 
+	if (!socket)
+		return NULL;
+	seat = seat_for(socket);
 	return seat && seat->holder == socket ? &seat->flow : bpf_sk_storage_get(&sockets, sk, NULL, 0);
 }
 

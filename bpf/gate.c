@@ -56,18 +56,18 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 	// Two agents that prepare a namespace at once may both attach this program.
 	if (skb->tc_index == TO_SERVER || skb->tc_index == TO_FUNCTION)
 		return TC_ACT_UNSPEC; // it has been turned already
-	if (c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_STREAM) {
-		c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb));
+	if ((c.tp = as_tcp(c.sk))) {
+		c.flow = flow_of(c.sk, cookie_of(c.tp));
 		c.slot = slot_of(c.flow);
 	}
 
 	mode = mode_of(&c);
-	if (!c.sk || mode == MODE_FREE || mode == MODE_LOST) {
+	if (!c.tp || mode == MODE_FREE || mode == MODE_LOST) {
 		// A relay's packets may come from its sockets on lo, from a server on lo, from
 		// a socket that has closed, or from the agent, which sends on what it held.
-		if (c.sk && c.sk->type == SOCK_STREAM && c.sk->state != BPF_TCP_SYN_SENT && skb->ifindex != LOOPBACK_IFINDEX)
+		if (c.tp && c.sk->state != BPF_TCP_SYN_SENT && skb->ifindex != LOOPBACK_IFINDEX)
 			return TC_ACT_UNSPEC;
-		if (c.sk && c.sk->type == SOCK_RAW && skb->priority == PRIORITY_ANSWER)
+		if (skb->priority == PRIORITY_ANSWER && c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_RAW)
 			return send_back(skb, link_header);
 		relay = find_relay(skb, link_header, &p, &sender);
 		if (!relay)
@@ -75,9 +75,9 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 	} else if (!parse_tcp(skb, link_header, &p)) {
 		return TC_ACT_UNSPEC; // a tunnel has wrapped it, after the interface that it entered by
 	} else if (mode == MODE_HOLD || mode == MODE_ANSWERED) {
-		return c.slot && (c.tp = bpf_skc_to_tcp_sock(c.sk)) ? hold(skb, &c, &p, mode == MODE_ANSWERED) : TC_ACT_SHOT;
+		return c.slot ? hold(skb, &c, &p, mode == MODE_ANSWERED) : TC_ACT_SHOT;
 	} else {
-		__u64 socket = bpf_get_socket_cookie(skb);
+		__u64 socket = cookie_of(c.tp);
 
 		if (mode == MODE_RELAYED)
 			relay = bpf_map_lookup_elem(&relays, &socket);

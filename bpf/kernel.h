@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 
-// The few fields of the kernel's own structures that no helper offers. The
-// loader finds their places in the running kernel's BTF.
+// The few fields of the kernel's own structures that no helper offers, or that every packet
+// needs: with some CPUs' defences against speculation, a helper's call costs a bystander more
+// than all the rest. The loader finds their places in the running kernel's BTF.
 
 #pragma once
 
@@ -37,8 +38,32 @@ struct tcp_options_received {
 	__u16 sack_ok : 3, snd_wscale : 4, rcv_wscale : 4;
 };
 
+struct kernfs_node {
+	__u64 id;
+};
+
+struct cgroup {
+	struct kernfs_node *kn;
+};
+
+struct sock_cgroup_data {
+	struct cgroup *cgroup;
+};
+
+typedef struct {
+	__s64 counter;
+} atomic64_t;
+
+struct sock_common {
+	atomic64_t skc_cookie;
+};
+
 struct sock {
+	struct sock_common __sk_common;
 	__u8 sk_kern_sock : 1;
+	__u16 sk_type;
+	__u32 sk_mark;
+	struct sock_cgroup_data sk_cgrp_data;
 };
 
 struct inet_sock {
@@ -58,6 +83,38 @@ struct tcp_sock {
 };
 
 #pragma clang attribute pop
+
+#define SOCK_STREAM 1
+#define SOCK_RAW 3
+
+static __always_inline struct sock *sock_of(struct tcp_sock *tp)
+{
+	return &tp->inet_conn.icsk_inet.sk;
+}
+
+// Returns NULL unless the socket is a whole one of TCP.
+static __always_inline struct tcp_sock *as_tcp(struct bpf_sock *sk)
+{
+	struct tcp_sock *tp = sk ? bpf_skc_to_tcp_sock(sk) : NULL;
+
+	return tp && sock_of(tp)->sk_type == SOCK_STREAM ? tp : NULL;
+}
+
+// Returns 0 if nobody has asked for the socket's cookie yet.
+static __always_inline __u64 cookie_of(struct tcp_sock *tp)
+{
+	return sock_of(tp)->__sk_common.skc_cookie.counter;
+}
+
+static __always_inline __u64 give_cookie(struct __sk_buff *skb, struct tcp_sock *tp)
+{
+	return cookie_of(tp) ?: bpf_get_socket_cookie(skb);
+}
+
+static __always_inline __u64 cgroup_of_socket(struct tcp_sock *tp)
+{
+	return sock_of(tp)->sk_cgrp_data.cgroup->kn->id;
+}
 
 // These programs have bpf_get_netns_cookie only from Linux 6.15 on.
 static __always_inline __u64 netns_of(struct __sk_buff *skb)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "classify.h"
+#include "kernel.h"
 
 // How each mesh's own packet rules tell its proxy, and where they send calls to it.
 #define ISTIO_USER 1337
@@ -17,14 +18,14 @@
 
 // A user id alone may be chance, so the sender's cgroup must also have the proxy's
 // listener. A container that a policy has selected is never taken for one.
-static __always_inline bool from_mesh_proxy(struct __sk_buff *skb, const struct bpf_sock *sk, const struct standing *s)
+static __always_inline bool from_mesh_proxy(struct __sk_buff *skb, struct tcp_sock *tp, const struct standing *s)
 {
 	__u32 user = bpf_get_socket_uid(skb);
 	struct bpf_sock_tuple key = {.ipv4.daddr = bpf_htonl(INADDR_LOOPBACK)};
 	struct bpf_sock *listener, *full;
 	bool own;
 
-	if (user == ISTIO_USER || (sk->mark & ISTIO_MARK_MASK) == ISTIO_AMBIENT_MARK)
+	if (user == ISTIO_USER || (sock_of(tp)->sk_mark & ISTIO_MARK_MASK) == ISTIO_AMBIENT_MARK)
 		key.ipv4.dport = bpf_htons(ISTIO_PORT);
 	else if (user == LINKERD_USER)
 		key.ipv4.dport = bpf_htons(LINKERD_PORT);

@@ -144,9 +144,7 @@ int on_ingress(struct __sk_buff *skb)
 	struct packet p = {};
 	enum mode mode;
 
-	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)) || !(c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb))))
-		return ALLOW;
-	if (!(c.tp = bpf_skc_to_tcp_sock(c.sk)))
+	if (!(c.tp = as_tcp(c.sk)) || !(c.flow = flow_of(c.sk, cookie_of(c.tp))))
 		return ALLOW;
 	c.slot = slot_of(c.flow);
 	if (!c.slot)

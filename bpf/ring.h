@@ -133,8 +133,8 @@ static __always_inline bool report(struct __sk_buff *skb, const struct connectio
 	if (!record)
 		return false;
 
-	record->socket = bpf_get_socket_cookie(skb);
-	record->cgroup = bpf_skb_cgroup_id(skb);
+	record->socket = cookie_of(tp);
+	record->cgroup = cgroup_of_socket(tp);
 	record->netns = c->flow->netns;
 	record->slot = c->flow->slot;
 	record->kind = kind;

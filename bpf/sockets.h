@@ -11,8 +11,6 @@
 #include "mesh.h"
 #include "slots.h"
 
-#define SOCK_STREAM 1
-#define SOCK_RAW 3
 #define QUIC_PORT 443
 
 // The verdicts of cgroup programs.
@@ -126,7 +124,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 	if (c->flow)
 		c->flow->state = FLOW_UNGUARDED;
 	withdraw_asked(c->flow);
-	if (!classify(skb, true, &s) || from_mesh_proxy(skb, c->sk, &s))
+	if (!classify(skb, true, &s) || from_mesh_proxy(skb, c->tp, &s))
 		return ALLOW;
 
 	read_dialled(skb, c->sk, &dialled);
@@ -221,7 +219,7 @@ static __always_inline bool was_accepted(struct __sk_buff *skb, const struct tup
 }
 
 // Takes up a connection that is older than its policy or the agent, at what looks
-// like its next request. All unguarded TCP comes here, so the cheap tests are first.
+// like its next request. Much unguarded TCP comes here, so the cheap tests are first.
 static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 {
 	struct standing s = {};
@@ -230,7 +228,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	__u64 netns;
 	bool alive;
 
-	if (recall(skb, true) & FOUND_NOBODY || c->tp->snd_una != c->tp->snd_nxt)
+	if (c->tp->snd_una != c->tp->snd_nxt)
 		return ALLOW;
 	if (!parse_tcp(skb, 0, &p) || !starts_like_request(skb, &p) || !adopting || !classify(skb, true, &s))
 		return ALLOW;
@@ -240,7 +238,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 	read_dialled(skb, c->sk, &dialled);
 	if (!is_call(skb, &s, c->flow, &dialled) || link_local(p.tuple.dst) || is_mptcp(c->tp))
 		return ALLOW;
-	if (was_accepted(skb, &dialled) || from_mesh_proxy(skb, c->sk, &s))
+	if (was_accepted(skb, &dialled) || from_mesh_proxy(skb, c->tp, &s))
 		return ALLOW;
 	netns = netns_of(skb);
 	if (alive && !guardable(netns, p.tuple.dst))
@@ -288,14 +286,20 @@ int on_egress(struct __sk_buff *skb)
 {
 	struct connection c = {.sk = skb->sk};
 
-	if (!c.sk || !(c.sk = bpf_sk_fullsock(c.sk)))
+	if (!c.sk)
 		return ALLOW;
-	if (c.sk->protocol == IPPROTO_UDP)
-		return on_datagram(skb);
-	if (c.sk->type != SOCK_STREAM || c.sk->state == BPF_TCP_LISTEN || !(c.tp = bpf_skc_to_tcp_sock(c.sk)))
+	if (!(c.tp = as_tcp(c.sk)))
+		return (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->protocol == IPPROTO_UDP ? on_datagram(skb) : ALLOW;
+	if (c.sk->state == BPF_TCP_LISTEN)
 		return ALLOW;
+	c.flow = flow_of(c.sk, cookie_of(c.tp));
+	if (!c.flow) {
+		if (recall(skb, true, cgroup_of_socket(c.tp)) & FOUND_NOBODY)
+			return ALLOW; // it gets no cookie from us, which spares it the search for a flow
+		if (!cookie_of(c.tp))
+			c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb));
+	}
 
-	c.flow = flow_of(c.sk, bpf_get_socket_cookie(skb));
 	c.slot = slot_of(c.flow);
 	if (c.sk->state == BPF_TCP_SYN_SENT)
 		return on_syn(skb, &c);
