@@ -69,7 +69,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 			return TC_ACT_UNSPEC;
 		if (skb->priority == PRIORITY_ANSWER && c.sk && (c.sk = bpf_sk_fullsock(c.sk)) && c.sk->type == SOCK_RAW)
 			return send_back(skb, link_header);
-		relay = find_relay(skb, link_header, &p, &sender);
+		relay = find_relay(skb, c.tp, link_header, &p, &sender);
 		if (!relay)
 			return TC_ACT_UNSPEC;
 	} else if (!parse_tcp(skb, link_header, &p)) {
@@ -102,7 +102,7 @@ static __always_inline int on_receive(struct __sk_buff *skb, __u32 link_header)
 	}
 	if (skb->vlan_present)
 		return TC_ACT_UNSPEC; // it comes again, on its VLAN's interface
-	relay = find_relay(skb, link_header, &p, &sender);
+	relay = find_relay(skb, NULL, link_header, &p, &sender);
 	return relay && sender == SENDER_SERVER ? turn(skb, &p, relay, SENDER_SERVER) : TC_ACT_UNSPEC;
 }
 

@@ -56,6 +56,7 @@ typedef struct {
 
 struct sock_common {
 	atomic64_t skc_cookie;
+	possible_net_t skc_net;
 };
 
 struct sock {
@@ -114,6 +115,11 @@ static __always_inline __u64 give_cookie(struct __sk_buff *skb, struct tcp_sock 
 static __always_inline __u64 cgroup_of_socket(struct tcp_sock *tp)
 {
 	return sock_of(tp)->sk_cgrp_data.cgroup->kn->id;
+}
+
+static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
+{
+	return sock_of(tp)->__sk_common.skc_net.net->net_cookie;
 }
 
 // These programs have bpf_get_netns_cookie only from Linux 6.15 on.

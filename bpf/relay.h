@@ -24,31 +24,57 @@
 // The mark bit that hides a packet on lo from connection tracking.
 volatile const __u32 untracked_mark;
 
-// Gives a packet another tuple. A failure leaves it unfit to be sent.
+// Folds a ones' complement sum of up to 48 bits.
+static __always_inline __u16 fold(__u64 sum)
+{
+	sum = (sum & 0xffff) + (sum >> 16 & 0xffff) + (sum >> 32);
+	sum = (sum & 0xffff) + (sum >> 16);
+	return sum + (sum >> 16);
+}
+
+// Returns what other addresses add to a checksum.
+static __always_inline __u32 address_diff(const struct tuple *from, const struct tuple *to)
+{
+	__u64 sum = 0;
+
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		sum += (__u64)~from->src.words[i] + ~from->dst.words[i] + to->src.words[i] + to->dst.words[i];
+	return fold(sum);
+}
+
+// Gives a packet another tuple. A failure leaves it unfit to be sent. To write to the packet
+// directly would have the kernel make each packet writable first, a bystander's too.
 static __always_inline bool rewrite(struct __sk_buff *skb, const struct packet *p, const struct tuple *to)
 {
 	const struct tuple *from = &p->tuple;
-	__u32 check = p->transport + offsetof(struct tcp_header, check);
+	__u32 check = p->transport + offsetof(struct tcp_header, check), diff = address_diff(from, to);
 	union {
 		__be16 each[2];
 		__be32 both;
 	} old_ports = {{bpf_htons(from->sport), bpf_htons(from->dport)}}, ports = {{bpf_htons(to->sport), bpf_htons(to->dport)}};
-	__s64 diff = bpf_csum_diff((__be32 *)from, 2 * sizeof(struct address), (__be32 *)to, 2 * sizeof(struct address), 0);
-	long failed;
 
+	if (bpf_l4_csum_replace(skb, check, 0, diff, BPF_F_PSEUDO_HDR) || bpf_l4_csum_replace(skb, check, old_ports.both, ports.both, sizeof(ports)))
+		return false;
 	if (is_ipv4(skb)) {
-		__be32 addresses[2] = {to->src.words[3], to->dst.words[3]};
+		__u32 at = p->network + offsetof(struct iphdr, ttl);
+		struct {
+			__u8 ttl, protocol;
+			__sum16 check;
+			__be32 src, dst, ports;
+		} tail = {.src = to->src.words[3], .dst = to->dst.words[3], .ports = ports.both};
 
-		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct iphdr, saddr), addresses, sizeof(addresses), 0) ||
-			 bpf_l3_csum_replace(skb, p->network + offsetof(struct iphdr, check), 0, diff, 0);
-	} else {
-		// No header checksum makes up for the addresses in a sum that the card has made.
-		failed = bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address),
-					     BPF_F_RECOMPUTE_CSUM);
+		if (!load_header(skb, at, &tail, 4))
+			return false;
+		tail.check = ~fold((__u16)~tail.check + diff);
+		if (at + sizeof(tail) == p->transport + sizeof(ports)) // the header has no options
+			return !bpf_skb_store_bytes(skb, at, &tail, sizeof(tail), 0);
+		if (bpf_skb_store_bytes(skb, at, &tail, sizeof(tail) - sizeof(ports), 0))
+			return false;
+	} else if (bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address), BPF_F_RECOMPUTE_CSUM)) {
+		return false; // with that flag, because no header checksum makes up for the addresses in a sum that the card has made
 	}
-	return !failed && !bpf_l4_csum_replace(skb, check, 0, diff, BPF_F_PSEUDO_HDR) &&
-	       !bpf_l4_csum_replace(skb, check, old_ports.both, ports.both, sizeof(ports)) &&
-	       !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
+	return !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
 }
 
 // Sends a packet to an interface with the given link header. The kernel takes
@@ -143,8 +169,8 @@ static __always_inline struct relay *follow_hint(__u64 hint, const struct end_ke
 	return relay;
 }
 
-// Finds the relay of a packet whose socket does not tell.
-static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 link_header, struct packet *p, enum sender *sender)
+// Finds the relay of a packet whose socket has no flow that tells. tp may be NULL.
+static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tcp_sock *tp, __u32 link_header, struct packet *p, enum sender *sender)
 {
 	const struct globals *g = shared();
 	struct end_key key = {};
@@ -154,7 +180,7 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 lin
 
 	if (!g || !g->relays || !parse_tcp(skb, link_header, p))
 		return NULL;
-	key.netns = netns_of(skb);
+	key.netns = tp && skb->ifindex == LOOPBACK_IFINDEX ? netns_of_socket(tp) : netns_of(skb);
 	key.tuple = p->tuple;
 	hint = &relay_hints[(p->tuple.sport + p->tuple.dport) % (sizeof(relay_hints) / sizeof(*relay_hints))];
 	if (!(relay = follow_hint(*hint, &key, sender))) {
