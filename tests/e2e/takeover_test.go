@@ -31,6 +31,7 @@ func TestATakeoverLosesNothing(t *testing.T) {
 	w.run("on lo", takeoverOnLoopback)
 	w.run("not even a port to listen on", takeoverLeavesItsPortsToServers)
 	w.run("on a veth and a tun", takeoverOnDevices)
+	w.run("with options in the IP header", takeoverWithIPOptions)
 	w.run("through NAT", takeoverThroughNAT)
 	w.run("through NAT on a bridge", takeoverOnABridge)
 }
@@ -50,6 +51,13 @@ func takeoverAfterALargeResponse(t *testing.T, w *wiretap) {
 		server.say(client, response)
 		client.wantRefused(server, spent)
 	}
+}
+
+func takeoverWithIPOptions(t *testing.T, w *wiretap) {
+	const fourNoOperations = 0x01010101
+	client, server := w.connectRelayed(rig.Sockopt(unix.IPPROTO_IP, unix.IP_OPTIONS, fourNoOperations))
+	client.say(server, framing(sized).request(decoys(10<<10)))
+	server.say(client, plainOK)
 }
 
 func takeoverAfterABodilessResponse(t *testing.T, w *wiretap) {
