@@ -14,7 +14,7 @@ import (
 )
 
 // A TLSServer returns whom the socket with a descriptor talks HTTPS to, or "" if it does not.
-type TLSServer func(fd int, peer netip.AddrPort) (name string, port uint16, known bool, err error)
+type TLSServer func(fd int, peer netip.AddrPort) (name string, port uint16, err error)
 
 // ReviewUnread cuts the unread connections that the policies would not allow as
 // such any more, so that their clients connect anew. Nothing else would bring
@@ -36,23 +36,21 @@ func (g *Gate) ReviewUnread(before []functions.Function, serverOf TLSServer) (cu
 		candidates := slices.DeleteFunc(open.sockets, func(s sockets.Socket) bool { return !concerned(open.members[s.Cgroup]) })
 		servers := map[uint64]server{} // by cookie
 		err := open.borrow(candidates, func(s sockets.Socket, fd int) error {
-			name, port, known, err := serverOf(fd, s.Remote)
-			if known || err != nil {
-				servers[s.Cookie] = server{name: name, port: port}
-			}
+			name, port, err := serverOf(fd, s.Remote)
+			servers[s.Cookie] = server{name, port}
 			return err
 		})
 		for _, s := range candidates {
-			to, known := servers[s.Cookie]
-			if !known && s.Remote.Port() == httpsPort { // it is older than the programs, or in another process now
-				to = server{name: s.Remote.Addr().String(), port: httpsPort, presumed: true}
+			to, seen := servers[s.Cookie]
+			if !seen && s.Remote.Port() == httpsPort { // the function has passed the socket to another process
+				to = server{s.Remote.Addr().String(), httpsPort}
 			}
 			change := policyChange{earlier[s.Cgroup], open.members[s.Cgroup].Policy}
 			mode, slotted := open.modes[s.Cookie]
 			if !slotted {
 				mode = loader.Free
 			}
-			if to.name != "" && change.cuts(to, mode) {
+			if to.name != "" && change.cuts(to.name, to.port, mode) {
 				doomed = append(doomed, s)
 			}
 		}
@@ -64,13 +62,8 @@ const httpsPort = 443
 
 // A server is the far end of a TLS connection.
 type server struct {
-	name     string
-	port     uint16
-	presumed bool // its address stands for a name that was not seen
-}
-
-func (s server) mayBeInspectedBy(p *policy.Policy) bool {
-	return p.Inspects(s.name) || s.presumed && len(p.Inspect) > 0
+	name string
+	port uint16
 }
 
 // mayCut reports whether a policy could object to any unread connection.
@@ -82,15 +75,15 @@ func mayCut(p *policy.Policy) bool {
 type policyChange struct{ was, now *policy.Policy }
 
 // cuts reports whether the change ends a TLS connection to a server.
-func (c policyChange) cuts(to server, mode loader.Mode) bool {
-	if (mode == loader.Relayed || mode == loader.Holding) && to.mayBeInspectedBy(cmp.Or(c.was, c.now)) {
+func (c policyChange) cuts(name string, port uint16, mode loader.Mode) bool {
+	if (mode == loader.Relayed || mode == loader.Holding) && mayInspect(cmp.Or(c.was, c.now), name) {
 		return false // the proxy reads it or soon will, so its next request meets the new policy
 	}
 	enforced := c.was != nil && !c.was.Observe
-	if c.now.Inspects(to.name) {
-		return !enforced || !c.was.Inspects(to.name)
+	if c.now.Inspects(name) {
+		return !enforced || !c.was.Inspects(name)
 	}
-	url := policy.AppendURL(nil, "https", []byte(net.JoinHostPort(to.name, strconv.Itoa(int(to.port)))), nil)
+	url := policy.AppendURL(nil, "https", []byte(net.JoinHostPort(name, strconv.Itoa(int(port)))), nil)
 	rule := c.now.Match(url)
 	switch {
 	case rule == nil || !hasZero(rule.Budget):
@@ -103,6 +96,13 @@ func (c policyChange) cuts(to server, mode loader.Mode) bool {
 	// The other budgets let the client connect again, so they cut only as they become 0.
 	old := c.was.Match(url)
 	return old == nil || !hasZero(old.Budget)
+}
+
+// mayInspect allows for an address that stands for a name which was not seen. The kernel reads
+// only a ClientHello's first segment, so it cannot tell that from one without a name.
+func mayInspect(p *policy.Policy, name string) bool {
+	_, notAddress := netip.ParseAddr(name)
+	return p.Inspects(name) || notAddress == nil && len(p.Inspect) > 0
 }
 
 func hasZero(b policy.Budget) bool {

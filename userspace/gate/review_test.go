@@ -10,7 +10,7 @@ import (
 func TestANewAgentCutsOnlyTheUnreadConnectionsToAnInspectedHost(t *testing.T) {
 	start := policyChange{now: &policy.Policy{Inspect: []string{"api.test"}}}
 	for mode, want := range map[loader.Mode]bool{loader.Free: true, loader.Holding: false, loader.Relayed: false} {
-		if got := start.cuts(server{name: "api.test", port: httpsPort}, mode); got != want {
+		if got := start.cuts("api.test", httpsPort, mode); got != want {
 			t.Errorf("in mode %d: cut is %v, want %v", mode, got, want)
 		}
 	}
@@ -21,15 +21,9 @@ func TestABudgetOfZeroSparesARelayedConnectionOnlyIfItMayBeInspected(t *testing.
 	if err != nil {
 		t.Fatal(err)
 	}
-	for to, want := range map[server]bool{
-		{name: "api.test"}:                  false,
-		{name: "192.0.2.1", presumed: true}: false,
-		{name: "192.0.2.1"}:                 true, // its ClientHello had no name
-		{name: "other.test"}:                true,
-	} {
-		to.port = httpsPort
-		if got := (policyChange{now: p}).cuts(to, loader.Relayed); got != want {
-			t.Errorf("%+v: cut is %v, want %v", to, got, want)
+	for name, want := range map[string]bool{"api.test": false, "192.0.2.1": false, "other.test": true} {
+		if got := (policyChange{now: p}).cuts(name, httpsPort, loader.Relayed); got != want {
+			t.Errorf("%s: cut is %v, want %v", name, got, want)
 		}
 	}
 }
