@@ -122,6 +122,7 @@ static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
 	return sock_of(tp)->__sk_common.skc_net.net->net_cookie;
 }
 
+// Returns the namespace of the packet's device, which is not always its socket's.
 // These programs have bpf_get_netns_cookie only from Linux 6.15 on.
 static __always_inline __u64 netns_of(struct __sk_buff *skb)
 {

@@ -141,7 +141,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 	}
 
 	// IPsec and extension headers hide the segments. A link-local address means nothing on lo.
-	netns = netns_of_socket(c->tp);
+	netns = netns_of(skb);
 	if (!parse_tcp(skb, 0, &p) || link_local(p.tuple.dst) || !guardable(netns, p.tuple.dst))
 		return let_go(s.selection, TALLY_UNGUARDABLE);
 	if (p.end != p.seq)
@@ -240,7 +240,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 		return ALLOW;
 	if (was_accepted(skb, &dialled) || from_mesh_proxy(skb, c->tp, &s))
 		return ALLOW;
-	netns = netns_of_socket(c->tp);
+	netns = netns_of(skb);
 	if (alive && !guardable(netns, p.tuple.dst))
 		return ALLOW;
 
