@@ -35,6 +35,7 @@ import (
 
 	"egress-guard/userspace/decide"
 	"egress-guard/userspace/proxy/ca"
+	"egress-guard/userspace/proxy/stream"
 )
 
 // Options configures a [Proxy].
@@ -62,6 +63,7 @@ type Proxy struct {
 
 // New returns a proxy that is ready to serve.
 func New(opts Options) *Proxy {
+	stream.Prepare()
 	p := &Proxy{
 		log:         opts.Logger,
 		ca:          opts.CA,

@@ -59,6 +59,10 @@ var thePoller = sync.OnceValue(func() *poller {
 	return w
 })
 
+// Prepare opens the one descriptor that all pumps share. They would do so when they are first
+// busy, which is also when none may be left.
+func Prepare() { thePoller() }
+
 // lend has the pump's turns taken in rounds, until one of them ends as [pump.turn] would, or
 // the pump is recalled. The caller has locked the socket, so its descriptor stays open.
 func (p *pump) lend() {
