@@ -85,7 +85,7 @@ func TestSoak(t *testing.T) {
 	reload(t, node, 0)
 	reload(t, node, 1)
 	node.MakeCgroup("/containers")
-	node.MakeCgroup("/passing")
+	passing := node.MakeCgroup("/passing")
 	host, container := node.Function("/steady/host"), node.Container("/steady/container")
 	agent := node.Start("--rate-limit-table-cleanup-interval", "2")
 	steady := map[*rig.Function][]string{host: {api.URL}, container: {api.URL6}}
@@ -137,6 +137,9 @@ func TestSoak(t *testing.T) {
 	reload(t, node, 0)
 	agent.AwaitMetric(0, "egress_guard_policy_errors")
 	agent.AwaitMetric(0, "egress_guard_table_entries")
+	// Connections outlive their policy, so a cgroup that was selected keeps a link until it goes.
+	rig.Check(t, os.Remove(string(passing)))
+	node.MakeCgroup("/passing")
 	rig.Await(t, "descriptors, map entries, slots, series and interfaces", measure, before)
 
 	// The first quarter is warm-up. Medians leave out the collector's sawtooth.
