@@ -10,6 +10,7 @@
 // The links are not pinned, so with no agent all arrivals pass.
 
 #include "arrivals_maps.h"
+#include "covered.h"
 #include "kernel.h"
 #include "packet.h"
 #include "unread.h"
@@ -242,10 +243,7 @@ static __always_inline bool report(struct __sk_buff *skb, const struct sighting 
 // The agent sends a segment on by lo, which needs a namespace that it has prepared.
 static __always_inline bool can_send_on(struct __sk_buff *skb, const struct sighting *s)
 {
-	struct device_key key = {netns_of(skb), LOOPBACK_IFINDEX};
-	const __u8 *ipv6 = bpf_map_lookup_elem(&covered, &key);
-
-	return ipv6 && (*ipv6 || is_ipv4(skb)) && !s->sk->bound_dev_if && !link_local(s->p.tuple.src);
+	return is_covered(skb, netns_of(skb), LOOPBACK_IFINDEX) && !s->sk->bound_dev_if && !link_local(s->p.tuple.src);
 }
 
 // Returns the order for a segment's flow. Most nodes have none at all.

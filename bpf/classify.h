@@ -126,15 +126,6 @@ static __always_inline bool guardable(__u64 netns, struct address dst)
 	return !outage || (*outage == OUTAGE_IPV6 && is_mapped(dst));
 }
 
-// Reports whether the packet's interface has the TC program.
-static __always_inline bool is_covered(struct __sk_buff *skb, __u64 netns)
-{
-	struct device_key key = {netns, skb->ifindex};
-	const __u8 *ipv6 = bpf_map_lookup_elem(&covered, &key);
-
-	return ipv6 && (*ipv6 || is_ipv4(skb));
-}
-
 // Reports whether another container of the sender's pod listens at the address
 // that was dialled, and the packet goes there. A mesh sends it to its proxy instead.
 static __always_inline bool to_sibling(struct __sk_buff *skb, const struct standing *s, const struct tuple *dialled)

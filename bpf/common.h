@@ -29,19 +29,6 @@ struct endpoint {
 	__u32 port;
 };
 
-struct device_key {
-	__u64 netns, ifindex;
-};
-
-// The interfaces that have the TC program, and whether IPv6 can be guarded there.
-struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 65536);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, struct device_key);
-	__type(value, __u8);
-} covered SEC(".maps");
-
 // What connect() was given, by the cookie of each function's socket to which a socket
 // load balancer gave another address.
 struct {

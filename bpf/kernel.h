@@ -14,10 +14,25 @@
 
 #include <bpf/bpf_core_read.h>
 
+#define NF_INET_LOCAL_OUT 3
+
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+struct netns_nf {
+	struct nf_hook_entries *hooks_ipv4[NF_INET_LOCAL_OUT + 1], *hooks_ipv6[NF_INET_LOCAL_OUT + 1];
+};
 
 struct net {
 	__u64 net_cookie;
+	struct netns_nf nf;
+};
+
+struct nsproxy {
+	struct net *net_ns;
+};
+
+struct task_struct {
+	struct nsproxy *nsproxy;
 };
 
 typedef struct {
@@ -123,10 +138,24 @@ static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
 }
 
 // Returns the namespace of the packet's device, which is not always its socket's.
-// These programs have bpf_get_netns_cookie only from Linux 6.15 on.
+static __always_inline struct net *net_of(struct __sk_buff *skb)
+{
+	return BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net);
+}
+
+// Returns its cookie. These programs have bpf_get_netns_cookie only from Linux 6.15 on.
 static __always_inline __u64 netns_of(struct __sk_buff *skb)
 {
-	return BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net, net_cookie);
+	struct net *net = net_of(skb);
+
+	return BPF_CORE_READ(net, net_cookie);
+}
+
+// Reports whether netfilter sees what is sent in a namespace. Connection tracking and NAT
+// cannot be on without that.
+static __always_inline bool is_filtered(struct net *net)
+{
+	return BPF_CORE_READ(net, nf.hooks_ipv4[NF_INET_LOCAL_OUT]) || BPF_CORE_READ(net, nf.hooks_ipv6[NF_INET_LOCAL_OUT]);
 }
 
 static __always_inline bool is_mptcp(struct tcp_sock *tp)
@@ -137,5 +166,5 @@ static __always_inline bool is_mptcp(struct tcp_sock *tp)
 // The kernel's own sockets, such as those of Multipath TCP, never meet on_release.
 static __always_inline bool meets_release(struct tcp_sock *tp)
 {
-	return !BPF_CORE_READ_BITFIELD(tp, inet_conn.icsk_inet.sk.sk_kern_sock);
+	return !BPF_CORE_READ_BITFIELD(sock_of(tp), sk_kern_sock);
 }

@@ -24,6 +24,9 @@
 // The mark bit that hides a packet on lo from connection tracking.
 volatile const __u32 untracked_mark;
 
+// The highest local port that a relay's socket may have.
+volatile const __u16 last_made_up_port;
+
 // Folds a ones' complement sum of up to 48 bits.
 static __always_inline __u16 fold(__u64 sum)
 {
@@ -43,6 +46,33 @@ static __always_inline __u32 address_diff(const struct tuple *from, const struct
 	return fold(sum);
 }
 
+// Writes an IPv4 packet's new addresses, which add `diff` to its checksum, and its new ports.
+static __always_inline bool store_ipv4(struct __sk_buff *skb, const struct packet *p, const struct tuple *to, __be32 ports, __u32 diff)
+{
+	__u32 at = p->network + offsetof(struct iphdr, ttl);
+	struct {
+		__u8 ttl, protocol;
+		__sum16 check;
+		__be32 src, dst, ports;
+	} tail = {.src = to->src.words[3], .dst = to->dst.words[3], .ports = ports};
+
+	if (!load_header(skb, at, &tail, 4))
+		return false;
+	tail.check = ~fold((__u16)~tail.check + diff);
+	if (at + sizeof(tail) == p->transport + sizeof(ports)) // the header has no options
+		return !bpf_skb_store_bytes(skb, at, &tail, sizeof(tail), 0);
+	return !bpf_skb_store_bytes(skb, at, &tail, sizeof(tail) - sizeof(ports), 0) &&
+	       !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
+}
+
+// The same for IPv6. There no header checksum makes up for the addresses, so a sum that the
+// card has made must follow them.
+static __always_inline bool store_ipv6(struct __sk_buff *skb, const struct packet *p, const struct tuple *to, __be32 ports)
+{
+	return !bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address), BPF_F_RECOMPUTE_CSUM) &&
+	       !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
+}
+
 // Gives a packet another tuple. A failure leaves it unfit to be sent. To write to the packet
 // directly would have the kernel make each packet writable first, a bystander's too.
 static __always_inline bool rewrite(struct __sk_buff *skb, const struct packet *p, const struct tuple *to)
@@ -56,25 +86,7 @@ static __always_inline bool rewrite(struct __sk_buff *skb, const struct packet *
 
 	if (bpf_l4_csum_replace(skb, check, 0, diff, BPF_F_PSEUDO_HDR) || bpf_l4_csum_replace(skb, check, old_ports.both, ports.both, sizeof(ports)))
 		return false;
-	if (is_ipv4(skb)) {
-		__u32 at = p->network + offsetof(struct iphdr, ttl);
-		struct {
-			__u8 ttl, protocol;
-			__sum16 check;
-			__be32 src, dst, ports;
-		} tail = {.src = to->src.words[3], .dst = to->dst.words[3], .ports = ports.both};
-
-		if (!load_header(skb, at, &tail, 4))
-			return false;
-		tail.check = ~fold((__u16)~tail.check + diff);
-		if (at + sizeof(tail) == p->transport + sizeof(ports)) // the header has no options
-			return !bpf_skb_store_bytes(skb, at, &tail, sizeof(tail), 0);
-		if (bpf_skb_store_bytes(skb, at, &tail, sizeof(tail) - sizeof(ports), 0))
-			return false;
-	} else if (bpf_skb_store_bytes(skb, p->network + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address), BPF_F_RECOMPUTE_CSUM)) {
-		return false; // with that flag, because no header checksum makes up for the addresses in a sum that the card has made
-	}
-	return !bpf_skb_store_bytes(skb, p->transport, &ports, sizeof(ports), 0);
+	return is_ipv4(skb) ? store_ipv4(skb, p, to, ports.both, diff) : store_ipv6(skb, p, to, ports.both);
 }
 
 // Sends a packet to an interface with the given link header. The kernel takes
@@ -129,6 +141,11 @@ static __always_inline int turn(struct __sk_buff *skb, const struct packet *p, c
 		skb->mark = sender == SENDER_UPSTREAM ? relay->mark : 0;
 	}
 	return deliver(skb, p, &link, ifindex, sender == SENDER_UPSTREAM ? 0 : BPF_F_INGRESS);
+}
+
+static __always_inline bool is_answer(struct __sk_buff *skb, struct bpf_sock *sk)
+{
+	return skb->priority == PRIORITY_ANSWER && sk && (sk = bpf_sk_fullsock(sk)) && sk->type == SOCK_RAW;
 }
 
 // Has the function receive an answer, which the agent has sent by the function's own interface.
@@ -194,6 +211,18 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tc
 	if ((p->flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
 		relay->ended = true;
 	return relay->ended ? NULL : relay;
+}
+
+// Reports whether NAT has changed a packet of a relay's socket, as it may until the agent has
+// added its output chain. The packet would be answered with a reset.
+static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, const struct packet *p)
+{
+	struct tuple own;
+
+	if (skb->mark != untracked_mark || sk->src_port > last_made_up_port || !p->payload)
+		return false;
+	read_dialled(skb, sk, &own);
+	return !same_tuple(&own, &p->tuple);
 }
 
 // The upstream socket has no route or neighbour of its own, so it follows the function's.

@@ -8,6 +8,7 @@
 #include <linux/errno.h>
 
 #include "classify.h"
+#include "covered.h"
 #include "mesh.h"
 #include "slots.h"
 
@@ -151,7 +152,7 @@ static __always_inline int on_syn(struct __sk_buff *skb, struct connection *c)
 		return REFUSE; // it would pass uncounted
 	c->flow->netns = netns;
 	c->flow->state = FLOW_NEW;
-	if (!unclassified && is_covered(skb, netns) && !is_mptcp(c->tp))
+	if (!unclassified && is_covered(skb, netns, skb->ifindex) && !is_mptcp(c->tp))
 		return ALLOW;
 
 	// The agent sends it on once it is ready, and with no offer of Multipath TCP.
@@ -253,7 +254,7 @@ static __always_inline int adopt(struct __sk_buff *skb, struct connection *c)
 			c->slot->mode = MODE_DOOMED;
 		else
 			c->flow->state = FLOW_DOOMED;
-	} else if (!is_covered(skb, netns)) {
+	} else if (!is_covered(skb, netns, skb->ifindex)) {
 		report(skb, c, &p, RECORD_UNCOVERED, p.payload, true);
 		return REFUSE; // TCP takes it as not sent, and tries again when the agent is ready
 	} else if (c->slot || has_room(s.selection->function)) {
@@ -373,4 +374,13 @@ int find_own_cgroup(void *ctx)
 {
 	own_cgroup = bpf_get_current_cgroup_id();
 	return 0;
+}
+
+// Run by the agent, on a thread that is in the namespace in question.
+SEC("syscall")
+int find_netfilter(void *ctx)
+{
+	struct task_struct *task = (struct task_struct *)bpf_get_current_task();
+
+	return is_filtered(BPF_CORE_READ(task, nsproxy, net_ns));
 }

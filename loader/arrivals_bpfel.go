@@ -26,6 +26,12 @@ type arrivalsControl struct {
 	_       [4]byte
 }
 
+type arrivalsCover struct {
+	_        structs.HostLayout
+	Ipv6     bool
+	Untracks bool
+}
+
 type arrivalsDeviceKey struct {
 	_       structs.HostLayout
 	Netns   uint64

@@ -24,6 +24,12 @@ type gateCgroupEntry struct {
 	Newborn gateSelection
 }
 
+type gateCover struct {
+	_        structs.HostLayout
+	Ipv6     bool
+	Untracks bool
+}
+
 type gateDestination struct {
 	_          structs.HostLayout
 	PrefixBits uint32
@@ -300,6 +306,7 @@ const (
 	gateMapTallies             = "tallies"
 	gateMapUnguardable         = "unguardable"
 	gateMapUsages              = "usages"
+	gateProgFindNetfilter      = "find_netfilter"
 	gateProgFindOwnCgroup      = "find_own_cgroup"
 	gateProgOnConnect4         = "on_connect4"
 	gateProgOnConnect6         = "on_connect6"
@@ -318,6 +325,7 @@ const (
 	gateVarAdopting            = "adopting"
 	gateVarHasSetRetval        = "has_set_retval"
 	gateVarKernelTime          = "kernel_time"
+	gateVarLastMadeUpPort      = "last_made_up_port"
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
 	gateVarRelayHints          = "relay_hints"
@@ -369,6 +377,7 @@ type gateSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type gateProgramSpecs struct {
+	FindNetfilter      *ebpf.ProgramSpec `ebpf:"find_netfilter"`
 	FindOwnCgroup      *ebpf.ProgramSpec `ebpf:"find_own_cgroup"`
 	OnConnect4         *ebpf.ProgramSpec `ebpf:"on_connect4"`
 	OnConnect6         *ebpf.ProgramSpec `ebpf:"on_connect6"`
@@ -418,6 +427,7 @@ type gateVariableSpecs struct {
 	Adopting         *ebpf.VariableSpec `ebpf:"adopting"`
 	HasSetRetval     *ebpf.VariableSpec `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
+	LastMadeUpPort   *ebpf.VariableSpec `ebpf:"last_made_up_port"`
 	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.VariableSpec `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
@@ -499,6 +509,7 @@ type gateVariables struct {
 	Adopting         *ebpf.Variable `ebpf:"adopting"`
 	HasSetRetval     *ebpf.Variable `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
+	LastMadeUpPort   *ebpf.Variable `ebpf:"last_made_up_port"`
 	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.Variable `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`
@@ -512,6 +523,7 @@ type gateVariables struct {
 //
 // It can be passed to loadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type gatePrograms struct {
+	FindNetfilter      *ebpf.Program `ebpf:"find_netfilter"`
 	FindOwnCgroup      *ebpf.Program `ebpf:"find_own_cgroup"`
 	OnConnect4         *ebpf.Program `ebpf:"on_connect4"`
 	OnConnect6         *ebpf.Program `ebpf:"on_connect6"`
@@ -531,6 +543,7 @@ type gatePrograms struct {
 
 func (p *gatePrograms) Close() error {
 	return _GateClose(
+		p.FindNetfilter,
 		p.FindOwnCgroup,
 		p.OnConnect4,
 		p.OnConnect6,

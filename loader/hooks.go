@@ -40,6 +40,7 @@ type Hooks struct {
 type readiness struct {
 	interfaces map[int]string // those that hold requests, by index; each with its description
 	ipv6       bool
+	untracks   bool // the nftables table has its output chain
 	relaying   bool // the servers' packets can be brought to the agent
 	err        error
 }
@@ -61,7 +62,7 @@ func (d *Datapath) Prepare(ns *netns.Namespace, cookie uint64, damaged func()) (
 	h := &Hooks{datapath: d, ns: ns, cookie: cookie, undo: d.state.undoFile(cookie), attached: map[hook]link.Link{}}
 	h.ready.Store(&readiness{})
 	err := inside(ns, func() (err error) {
-		if h.watcher, err = watch(damaged); err != nil {
+		if h.watcher, err = watch(damaged, func() bool { return h.ready.Load().untracks }); err != nil {
 			return err
 		}
 		return h.repair(needs{first: true})
@@ -102,15 +103,16 @@ func (h *Hooks) repairUnless(need needs, met func() bool) error {
 // the nftables rules cannot be set up.
 func (h *Hooks) repair(need needs) error {
 	ipv6, err := prepareLoopback(h.undo)
+	last := h.ready.Load()
+	untracks := last.untracks
 	if err == nil {
-		err = h.installNotrack(need.first)
+		untracks, err = h.installNotrack(need.first)
 	}
 	if err != nil && need.first {
 		return err
 	}
-	last := h.ready.Load()
 	// If lo could not be examined, it is assumed to have IPv6 if it had before.
-	ready := &readiness{ipv6: ipv6 || err != nil && last.ipv6, relaying: need.relaying || last.relaying}
+	ready := &readiness{ipv6: ipv6 || err != nil && last.ipv6, untracks: untracks, relaying: need.relaying || last.relaying}
 
 	// If one interface refuses the program, only the functions that use it are affected.
 	var attachErr error
@@ -134,7 +136,7 @@ func (h *Hooks) publish(last, now *readiness) error {
 		}
 	}
 	for index := range now.interfaces {
-		errs = append(errs, covered.Put(gateDeviceKey{Netns: h.cookie, Ifindex: uint64(index)}, now.ipv6))
+		errs = append(errs, covered.Put(gateDeviceKey{Netns: h.cookie, Ifindex: uint64(index)}, gateCover{Ipv6: now.ipv6, Untracks: now.untracks}))
 	}
 	return errors.Join(errs...)
 }
@@ -143,7 +145,7 @@ func (h *Hooks) publish(last, now *readiness) error {
 func (h *Hooks) Damaged() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	damaged := h.Err() != nil
+	damaged := h.Err() != nil || h.lacksOutputChain()
 	_ = h.ns.Do(func() error { // if it cannot be entered, it cannot be repaired
 		damaged = damaged || loopbackDamaged() || !h.closed && h.displaced()
 		return nil
@@ -167,7 +169,7 @@ func (h *Hooks) Cover(ifindex int, ipv6 bool) (bool, error) {
 	covered := func() bool {
 		ready := h.ready.Load()
 		_, attached := ready.interfaces[ifindex]
-		return attached && (ready.ipv6 || !ipv6)
+		return attached && (ready.ipv6 || !ipv6) && !h.lacksOutputChain()
 	}
 	if covered() {
 		return true, nil

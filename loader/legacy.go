@@ -34,7 +34,11 @@ func (d *Datapath) ForgetLegacy() error {
 
 // RemoveLegacy removes what an earlier release has left in the namespace.
 func (h *Hooks) RemoveLegacy() error {
-	return inside(h.ns, func() error { return errors.Join(removeLegacy(), h.installNotrack(false), removePrerouting()) })
+	return inside(h.ns, func() error {
+		removeErr := removeLegacy()
+		_, err := h.installNotrack(false)
+		return errors.Join(removeErr, err, removePrerouting())
+	})
 }
 
 // removePrerouting removes the chain that earlier releases had in place of lo's. While such an

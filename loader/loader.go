@@ -101,6 +101,7 @@ func configure(mark uint32, maxConnections int) (*ebpf.CollectionSpec, error) {
 	}
 	return spec, errors.Join(
 		spec.Variables[gateVarUntrackedMark].Set(mark),
+		spec.Variables[gateVarLastMadeUpPort].Set(uint16(LastMadeUpPort)),
 		spec.Variables[gateVarMaxConnections].Set(uint32(min(maxConnections, slotCount))),
 		spec.Variables[gateVarHasSetRetval].Set(features.HaveProgramHelper(ebpf.CGroupSockAddr, asm.FnSetRetval) == nil),
 	)

@@ -33,13 +33,14 @@ const inetIngress = 5
 // Other programs use the whole mark between them, so each rule asks for a second
 // sign. A packet that is hidden as it is sent stays so on its way through lo. Each rule
 // ends with accept, which spares the packet the rest of that chain, and of no other. The
-// second chain is on lo alone, so that packets from outside do not pay for it.
+// second chain is on lo alone, so that packets from outside do not pay for it. Each packet that
+// is sent pays for the first, so that is added only if filtered: see [Datapath.filtered].
 //
 //	chain output  { meta mark MARK  oif lo  tcp sport <= 16  notrack          # a relay's
 //	                meta mark & MARK == MARK  meta priority 6567:*  notrack } # sent on
 //	chain ingress { meta mark MARK  tcp dport <= 16  notrack                  # TC has turned these
 //	                meta mark MARK  tcp flags & rst == rst  notrack }
-func installNotrack(mark uint32, legacy, replace bool) error {
+func installNotrack(mark uint32, filtered, legacy, replace bool) error {
 	const sourcePort, destinationPort = 0, 2
 	const syn, rst, ack = 0x02, 0x04, 0x10
 	hasBit, onlyBit := metaIs(expr.MetaKeyMARK, mark, mark), metaIs(expr.MetaKeyMARK, math.MaxUint32, mark)
@@ -61,12 +62,13 @@ func installNotrack(mark uint32, legacy, replace bool) error {
 	}
 	onLoopback := rawChain("ingress", nftables.ChainHookRef(inetIngress))
 	onLoopback.Device = lo.Attrs().Name
-	chains := []struct {
+	type chain struct {
 		*nftables.Chain
 		matches [][]expr.Any
-	}{
-		{onLoopback, ingress},
-		{rawChain("output", nftables.ChainHookOutput), output},
+	}
+	chains := []chain{{onLoopback, ingress}}
+	if filtered {
+		chains = append(chains, chain{rawChain("output", nftables.ChainHookOutput), output})
 	}
 
 	var conn nftables.Conn
@@ -82,10 +84,9 @@ func installNotrack(mark uint32, legacy, replace bool) error {
 
 	conn.AddTable(nfTable)
 	for _, c := range chains {
-		chain := conn.AddChain(c.Chain)
-		conn.FlushChain(chain)
+		conn.FlushChain(conn.AddChain(c.Chain))
 		for _, match := range c.matches {
-			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: chain, Exprs: append(match, &expr.Notrack{}, &expr.Verdict{Kind: expr.VerdictAccept})})
+			conn.AddRule(&nftables.Rule{Table: nfTable, Chain: c.Chain, Exprs: append(match, &expr.Notrack{}, &expr.Verdict{Kind: expr.VerdictAccept})})
 		}
 	}
 	if err := conn.Flush(); errors.Is(err, unix.EPERM) {
@@ -96,8 +97,26 @@ func installNotrack(mark uint32, legacy, replace bool) error {
 	return nil
 }
 
-func (h *Hooks) installNotrack(replace bool) error {
-	return installNotrack(h.datapath.mark, h.datapath.state.hasLegacy(), replace)
+// installNotrack runs in the namespace, and reports whether that now has the output chain.
+func (h *Hooks) installNotrack(replace bool) (untracks bool, err error) {
+	filtered := h.datapath.filtered()
+	err = installNotrack(h.datapath.mark, filtered, h.datapath.state.hasLegacy(), replace)
+	return filtered && err == nil, err
+}
+
+// filtered reports whether netfilter sees what is sent in the calling thread's namespace. In
+// most pods it does not, and so there is no NAT to hide from. Our own output chain counts too.
+func (d *Datapath) filtered() bool {
+	found, err := d.objects.FindNetfilter.Run(nil)
+	return found != 0 || err != nil // the chain is never wrong
+}
+
+// lacksOutputChain reports whether the namespace needs that, and the last repair did not add it.
+func (h *Hooks) lacksOutputChain() (lacks bool) {
+	if !h.ready.Load().untracks {
+		_ = h.ns.Do(func() error { lacks = h.datapath.filtered(); return nil }) // if it cannot be entered, it cannot be repaired
+	}
+	return lacks
 }
 
 // rawChain returns a chain that comes before connection tracking.

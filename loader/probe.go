@@ -38,4 +38,4 @@ func Probe() error {
 
 // ProbeNotrack reports whether the kernel accepts the nftables rules. It leaves them in the
 // calling thread's namespace, which should be one made for this.
-func ProbeNotrack() error { return installNotrack(DefaultMark, false, true) }
+func ProbeNotrack() error { return installNotrack(DefaultMark, true, false, true) }

@@ -12,8 +12,9 @@ import (
 // watcher listens for the changes to a namespace that can break its hooks.
 type watcher struct{ conns []*netlink.Conn }
 
-// watch subscribes in the calling thread's namespace.
-func watch(damaged func()) (*watcher, error) {
+// watch subscribes in the calling thread's namespace. Unless untracks, any change to nftables may
+// be the one that calls for our output chain.
+func watch(damaged func(), untracks func() bool) (*watcher, error) {
 	w := &watcher{}
 	for _, source := range []struct {
 		family  int
@@ -21,7 +22,7 @@ func watch(damaged func()) (*watcher, error) {
 		harmful func(netlink.Message) bool
 	}{
 		{unix.NETLINK_ROUTE, []uint32{unix.RTNLGRP_LINK, unix.RTNLGRP_TC}, harmsInterfaces},
-		{unix.NETLINK_NETFILTER, []uint32{unix.NFNLGRP_NFTABLES}, harmsNotrack},
+		{unix.NETLINK_NETFILTER, []uint32{unix.NFNLGRP_NFTABLES}, func(m netlink.Message) bool { return !untracks() || harmsNotrack(m) }},
 	} {
 		var config netlink.Config
 		for _, group := range source.groups {

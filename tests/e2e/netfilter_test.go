@@ -25,12 +25,16 @@ func addChain(t *testing.T, host *rig.Host, chain nftables.Chain, rules ...nftRu
 	t.Helper()
 	conn, err := nftables.New(nftables.WithNetNSFd(host.FD()))
 	rig.Check(t, err)
-	chain.Table = conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "foreign"})
-	conn.AddChain(&chain)
+	added := conn.AddChain(foreign(conn, chain))
 	for _, rule := range rules {
-		conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: &chain, Exprs: rule})
+		conn.AddRule(&nftables.Rule{Table: added.Table, Chain: added, Exprs: rule})
 	}
 	rig.Check(t, conn.Flush())
+}
+
+func foreign(conn *nftables.Conn, chain nftables.Chain) *nftables.Chain {
+	chain.Table = conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "foreign"})
+	return &chain
 }
 
 var (
@@ -196,15 +200,18 @@ func TestAFlushedRulesetIsRestored(t *testing.T) {
 	remote := node.Remote()
 	api := remote.Serve(8080, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+	addChain(t, node.Host, filterOutput)
 	node.Start()
 	a := node.Function("/fn/a")
 	wantGuarded(t, a, api.URL)
+	rig.Equal(t, "our chain", hasOutputChain(node.Host), true)
 	guarded := node.State()
 
 	// As a reload of nftables.service does.
 	conn, err := nftables.New(nftables.WithNetNSFd(node.FD()))
 	rig.Check(t, err)
 	conn.FlushRuleset()
+	conn.AddChain(foreign(conn, filterOutput))
 	rig.Check(t, conn.Flush())
 
 	rig.Await(t, "changes", func() string { return guarded.Changes(node.State()) }, "")

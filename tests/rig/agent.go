@@ -202,6 +202,12 @@ func (a *Agent) Freeze() {
 	})
 }
 
+// Thaw ends a Freeze.
+func (a *Agent) Thaw() {
+	a.t.Helper()
+	Check(a.t, os.WriteFile(string(a.node.MakeCgroup(AgentCgroup))+"/cgroup.freeze", []byte("0"), 0))
+}
+
 // Threads returns how many threads the process has.
 func (p *Process) Threads() int { p.t.Helper(); return p.status("Threads") }
 
