@@ -72,10 +72,10 @@ func inspectors() []string {
 }
 
 // unselected compares a node without an agent to a cgroup that no policy selects,
-// in a namespace where the guard is at work.
+// in a namespace where the guard is at work. A refusal brings all its programs there.
 func (b *bench) unselected() []trial {
 	node := b.guarded()
-	node.functions[plainService.Name].Get("http://"+b.address(guard, plainService).String(), rig.NewTrace())
+	rig.Refused(b.t, node.functions[refuseService.Name].Get("http://"+b.address(guard, refuseService).String(), rig.Untraced))
 	clients := map[string]*rig.Function{direct: b.unguarded, guard: node.Function("/bystander")}
 	return []trial{func() {
 		_, got := b.race(plainService, b.wrk("same-trace"), withoutPeers, func(who string, _ service) *rig.Function { return clients[who] })
