@@ -15,16 +15,15 @@ var owedBuffers = sync.Pool{New: func() any { return new([maxOwed]byte) }}
 type cork struct {
 	on   atomic.Bool // whoever sets it must later call uncork
 	owes atomic.Bool // Write may have accepted bytes that are not sent
-	lost atomic.Bool // and they never will be
+	// lost says why those never will be. No later ones are sent.
+	lost atomic.Pointer[error]
 
-	// These belong to the socket's writeMu.
-	owed []byte
-	err  error // why owed bytes were lost; no later ones are sent
+	owed []byte // belongs to the socket's writeMu
 }
 
 // keep reports whether it has taken p, to be sent later. It needs writeMu.
 func (c *cork) keep(p []byte) bool {
-	if !c.on.Load() || c.err != nil || len(c.owed)+len(p) > maxOwed {
+	if !c.on.Load() || c.lost.Load() != nil || len(c.owed)+len(p) > maxOwed {
 		return false
 	}
 	// In this order, either uncork sees the debt or this sees the cork gone.
@@ -63,8 +62,11 @@ func (s *socket) settle() error {
 // sendOwed must come before any other write. It needs writeMu.
 func (s *socket) sendOwed(send func(fd uintptr) bool) error {
 	c := &s.cork
-	if !c.owes.Load() || c.err != nil {
-		return c.err
+	if !c.owes.Load() {
+		return nil
+	}
+	if lost := c.lost.Load(); lost != nil {
+		return *lost
 	}
 	if c.owed != nil {
 		n, err := s.write(c.owed, send)
@@ -73,8 +75,8 @@ func (s *socket) sendOwed(send func(fd uintptr) bool) error {
 			return nil
 		}
 		owedBuffers.Put((*[maxOwed]byte)(c.owed[:maxOwed]))
-		if c.owed, c.err = nil, err; err != nil {
-			c.lost.Store(true)
+		if c.owed = nil; err != nil {
+			c.lost.Store(new(err)) // a copy, so that err itself stays off the heap
 			return err
 		}
 	}

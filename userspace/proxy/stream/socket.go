@@ -277,7 +277,7 @@ func poll(fd uintptr, events int16) int16 {
 // dead, or the deadline has passed. The zero time is no deadline.
 func (s *socket) flush(deadline time.Time) {
 	for pause := time.Millisecond; deadline.IsZero() || time.Now().Before(deadline); pause = min(2*pause, StallTime/10) {
-		queued, owes := false, s.cork.owes.Load() && !s.cork.lost.Load()
+		queued, owes := false, s.cork.owes.Load() && s.cork.lost.Load() == nil
 		_ = s.raw.Control(func(fd uintptr) {
 			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
 			queued = err == nil && info.State != unix.BPF_TCP_CLOSE && (owes || info.Notsent_bytes > 0)
