@@ -25,8 +25,8 @@ struct {
 	__type(value, struct cover);
 } covered SEC(".maps");
 
-// Reports that for an interface in the packet's namespace. The agent adds that chain only
-// where netfilter is in use, so a namespace that has just begun to use it is not ready.
+// Reports whether an interface of the packet's namespace is ready. The agent adds its output
+// chain only where netfilter is in use, so a namespace that has just begun to use it is not.
 static __always_inline bool is_covered(struct __sk_buff *skb, __u64 netns, __u32 ifindex)
 {
 	struct device_key key = {netns, ifindex};

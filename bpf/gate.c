@@ -63,15 +63,14 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 
 	mode = mode_of(&c);
 	if (!c.tp || mode == MODE_FREE || mode == MODE_LOST) {
+		if (!c.tp && is_answer(skb, c.sk))
+			return send_back(skb, link_header);
 		// A relay's packets may come from its sockets on lo, from a server on lo, from
 		// a socket that has closed, or from the agent, which sends on what it held.
-		if (c.tp && c.sk->state != BPF_TCP_SYN_SENT && skb->ifindex != LOOPBACK_IFINDEX)
-			return TC_ACT_UNSPEC;
-		if (is_answer(skb, c.sk))
-			return send_back(skb, link_header);
-		relay = find_relay(skb, c.tp, link_header, &p, &sender);
+		if (!c.tp || c.sk->state == BPF_TCP_SYN_SENT || skb->ifindex == LOOPBACK_IFINDEX)
+			relay = find_relay(skb, c.tp, link_header, &p, &sender);
 		if (!relay)
-			return c.tp && is_diverted(skb, c.sk, &p) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+			return c.tp && is_diverted(skb, c.sk, c.tp) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 	} else if (!parse_tcp(skb, link_header, &p)) {
 		return TC_ACT_UNSPEC; // a tunnel has wrapped it, after the interface that it entered by
 	} else if (mode == MODE_HOLD || mode == MODE_ANSWERED) {

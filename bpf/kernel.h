@@ -15,6 +15,7 @@
 #include <bpf/bpf_core_read.h>
 
 #define NF_INET_LOCAL_OUT 3
+#define NFCT_INFOMASK 7UL
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
@@ -45,6 +46,7 @@ struct net_device {
 
 struct sk_buff {
 	struct net_device *dev;
+	unsigned long _nfct;
 	__u8 ip_summed : 2;
 };
 
@@ -156,6 +158,12 @@ static __always_inline __u64 netns_of(struct __sk_buff *skb)
 static __always_inline bool is_filtered(struct net *net)
 {
 	return BPF_CORE_READ(net, nf.hooks_ipv4[NF_INET_LOCAL_OUT]) || BPF_CORE_READ(net, nf.hooks_ipv6[NF_INET_LOCAL_OUT]);
+}
+
+// Reports whether connection tracking has an entry for the packet.
+static __always_inline bool is_tracked(struct __sk_buff *skb)
+{
+	return BPF_CORE_READ((struct sk_buff *)skb, _nfct) & ~NFCT_INFOMASK;
 }
 
 static __always_inline bool is_mptcp(struct tcp_sock *tp)

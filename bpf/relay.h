@@ -213,16 +213,12 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tc
 	return relay->ended ? NULL : relay;
 }
 
-// Reports whether NAT has changed a packet of a relay's socket, as it may until the agent has
-// added its output chain. The packet would be answered with a reset.
-static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, const struct packet *p)
+// Reports whether a packet with no relay is a relay's socket's, and has met connection
+// tracking, as it may until the agent has added its output chain. Then NAT has changed it,
+// and whoever got it would answer with a reset.
+static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, struct tcp_sock *tp)
 {
-	struct tuple own;
-
-	if (skb->mark != untracked_mark || sk->src_port > last_made_up_port || !p->payload)
-		return false;
-	read_dialled(skb, sk, &own);
-	return !same_tuple(&own, &p->tuple);
+	return sk->src_port <= last_made_up_port && sock_of(tp)->sk_mark == untracked_mark && is_tracked(skb);
 }
 
 // The upstream socket has no route or neighbour of its own, so it follows the function's.

@@ -98,10 +98,13 @@ func installNotrack(mark uint32, filtered, legacy, replace bool) error {
 }
 
 // installNotrack runs in the namespace, and reports whether that now has the output chain.
+// After an error the last answer stands, so that a failed repair does not end the guarding.
 func (h *Hooks) installNotrack(replace bool) (untracks bool, err error) {
 	filtered := h.datapath.filtered()
-	err = installNotrack(h.datapath.mark, filtered, h.datapath.state.hasLegacy(), replace)
-	return filtered && err == nil, err
+	if err := installNotrack(h.datapath.mark, filtered, h.datapath.state.hasLegacy(), replace); err != nil {
+		return h.ready.Load().untracks, err
+	}
+	return filtered, nil
 }
 
 // filtered reports whether netfilter sees what is sent in the calling thread's namespace. In
@@ -111,7 +114,8 @@ func (d *Datapath) filtered() bool {
 	return found != 0 || err != nil // the chain is never wrong
 }
 
-// lacksOutputChain reports whether the namespace needs that, and the last repair did not add it.
+// lacksOutputChain reports whether the namespace has begun to need the chain since the last
+// repair, or that could not add it.
 func (h *Hooks) lacksOutputChain() (lacks bool) {
 	if !h.ready.Load().untracks {
 		_ = h.ns.Do(func() error { lacks = h.datapath.filtered(); return nil }) // if it cannot be entered, it cannot be repaired

@@ -12,8 +12,8 @@ import (
 // watcher listens for the changes to a namespace that can break its hooks.
 type watcher struct{ conns []*netlink.Conn }
 
-// watch subscribes in the calling thread's namespace. Unless untracks, any change to nftables may
-// be the one that calls for our output chain.
+// watch subscribes in the calling thread's namespace. While that lacks our output chain, which
+// untracks tells, any change to nftables may be the one that calls for it.
 func watch(damaged func(), untracks func() bool) (*watcher, error) {
 	w := &watcher{}
 	for _, source := range []struct {

@@ -1,12 +1,17 @@
 package e2e
 
 import (
+	"encoding/binary"
+	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"egress-guard/tests/rig"
 )
@@ -56,36 +61,88 @@ func TestANewConnectionWaitsForTheChainWhenNATBegins(t *testing.T) {
 	wantGuarded(t, w.function, "http://"+rig.Addr(rig.Silent, 80))
 }
 
+// None of these rules would harm a connection with no guard.
 func TestARelayedConnectionOutlivesTheStartOfNAT(t *testing.T) {
 	t.Parallel()
 	w := newWiretap(t, rig.NeverStalls)
-	host := w.function.Host
-	client, server := w.connectRelayed()
-	client6, server6 := wire(t, w.function, w.remote.Addr6(wiretapPort), w.listener)
-	client6.wantCharged(server6)
-	pairs := [][2]*wireEnd{{client, server}, {client6, server6}}
+	host, local := w.function.Host, w.function.Host.Listen(wiretapPort)
+	var pairs [][2]*wireEnd
+	for address, listener := range map[string]net.Listener{
+		w.remote.Addr(wiretapPort): w.listener, w.remote.Addr6(wiretapPort): w.listener, host.Addr(wiretapPort): local,
+	} {
+		client, server := wire(t, w.function, address, listener)
+		client.wantCharged(server)
+		pairs = append(pairs, [2]*wireEnd{client, server})
+	}
 
-	// The rules would not harm a connection with no guard.
 	w.agent.Freeze()
-	addChain(t, host, natPostrouting, nftMasquerade(host.IP), nftMasquerade(host.IP6))
-	request := tracedGet(rig.NewTrace())
+	mangleOutput := nftables.Chain{Name: "mangle", Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityMangle}
+	addChain(t, host, mangleOutput, nftRule{
+		&expr.Immediate{Register: 1, Data: binary.NativeEndian.AppendUint32(nil, 0x4000)},
+		&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1},
+	})
+	// This one sends a local relay's packets out of the namespace.
+	addChain(t, host, natOutput,
+		slices.Concat(nftToPort(wiretapPort), nftAccept),
+		slices.Concat(nftField(expr.PayloadBaseTransportHeader, 0, nftPort(wiretapPort)), nftAccept),
+		slices.Concat(nftFrom(host.IP), nftNAT(expr.NATTypeDestNAT, w.remote.IP)))
+	addChain(t, host, natPostrouting, nftNAT(expr.NATTypeSourceNAT, host.IP), nftNAT(expr.NATTypeSourceNAT, host.IP6))
+	var requests []string
+	for i, ends := range pairs {
+		requests = append(requests, tracedGet(rig.NewTrace()))
+		ends[0].send(requests[i])
+	}
 	for _, ends := range pairs {
-		timeouts := host.TCPCounter("TCPTimeouts")
-		ends[0].send(request)
-		rig.Eventually(t, "an acknowledgement is lost", func() bool { return host.TCPCounter("TCPTimeouts") > timeouts })
+		rig.Eventually(t, "the relay's acknowledgement is lost", func() bool { return hasRepeated(t, ends[0]) })
 	}
 	w.agent.Thaw()
 
-	for _, ends := range pairs {
-		ends[1].want(request)
+	for i, ends := range pairs {
+		ends[1].want(requests[i])
 		ends[1].say(ends[0], plainOK)
 		ends[0].wantCharged(ends[1])
 	}
 }
 
-// nftMasquerade gives ip to all packets of its family.
-func nftMasquerade(ip netip.Addr) nftRule {
+// A namespace that never gets the chain is like one that cannot be prepared. One that has had it
+// stays guarded, as after any failed repair.
+func TestANamespaceThatRefusesTheChain(t *testing.T) {
+	t.Parallel()
+	node := rig.NewNode(t)
+	api := node.Remote().Serve(80, nil)
+	node.Policy("all.yaml", rig.Policy("", "/fn/*", twoEach))
+	node.Start()
+	never, once := node.Container("/fn/never"), node.Container("/fn/once")
+	addChain(t, once.Host, filterOutput)
+
+	for name, f := range map[string]*rig.Function{"/fn/never": never, "/fn/once": once} {
+		wantGuarded(t, f, api.URL)
+		conn, err := nftables.New(nftables.WithNetNSFd(f.Host.FD()))
+		rig.Check(t, err)
+		clash := filterOutput // it has our chain's name, and another priority
+		clash.Table = &nftables.Table{Family: nftables.TableFamilyINet, Name: "egress_guard"}
+		conn.DelTable(clash.Table)
+		conn.AddTable(clash.Table)
+		conn.AddChain(&clash)
+		rig.Check(t, conn.Flush())
+		rig.Eventually(t, "status names the cause", func() bool { return strings.Contains(attachmentOf(t, node, name).Reason, "nftables") })
+	}
+	wantUnguarded(t, never, api.URL)
+	wantGuarded(t, once, api.URL)
+}
+
+func hasRepeated(t *testing.T, e *wireEnd) bool {
+	raw, err := e.SyscallConn()
+	rig.Check(t, err)
+	var info *unix.TCPInfo
+	rig.Check(t, raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO) }))
+	rig.Check(t, err)
+	return info.Retransmits > 0
+}
+
+// nftNAT gives ip to all packets of its family.
+func nftNAT(kind expr.NATType, ip netip.Addr) nftRule {
 	return append(nftMeta(expr.MetaKeyNFPROTO, nftFamily(ip)),
 		&expr.Immediate{Register: 1, Data: ip.AsSlice()},
-		&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(nftFamily(ip)), RegAddrMin: 1})
+		&expr.NAT{Type: kind, Family: uint32(nftFamily(ip)), RegAddrMin: 1})
 }
