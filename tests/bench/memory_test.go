@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -47,6 +48,7 @@ func (b *bench) memory() []trial {
 	node, functions := b.startFunctions(10)
 	defer node.agent.Kill()
 	functions[0].Get("http://"+b.address(guard, plainService).String(), rig.NewTrace())
+	time.Sleep(3 * time.Second) // the first sweep makes the slots resident, and they stay so
 	allMaps, slot := b.mapSizes(node.agent.PID)
 	b.record("idle memory", guard, float64(node.agent.Memory())/(1<<20))
 	b.record("map memory", guard, float64(allMaps)/(1<<20))
