@@ -131,4 +131,11 @@ int on_receive_ip(struct __sk_buff *skb)
 	return on_receive(skb, 0);
 }
 
+// The loader tries this first, to learn whether the others may cast. It is never attached.
+SEC("tc")
+int try_cast(struct __sk_buff *skb)
+{
+	return CAST(skb, struct sk_buff) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+}
+
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

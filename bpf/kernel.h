@@ -9,6 +9,7 @@
 #include <stdbool.h>
 
 #include <linux/bpf.h>
+#include <linux/in.h>
 
 #include <bpf/bpf_helpers.h>
 
@@ -79,7 +80,7 @@ struct sock_common {
 struct sock {
 	struct sock_common __sk_common;
 	__u8 sk_kern_sock : 1;
-	__u16 sk_type;
+	__u16 sk_type, sk_protocol;
 	__u32 sk_mark;
 	struct sock_cgroup_data sk_cgrp_data;
 };
@@ -105,6 +106,12 @@ struct tcp_sock {
 #define SOCK_STREAM 1
 #define SOCK_RAW 3
 
+// From Linux 6.2 on, a program may view a pointer as the kernel does, and the verifier leaves
+// no call behind. Where that cannot be, the loader takes the calls out.
+volatile const bool has_cast;
+extern void *bpf_rdonly_cast(const void *pointer, __u32 type) __ksym;
+#define CAST(pointer, type) ((type *)bpf_rdonly_cast(pointer, bpf_core_type_id_kernel(type)))
+
 static __always_inline struct sock *sock_of(struct tcp_sock *tp)
 {
 	return &tp->inet_conn.icsk_inet.sk;
@@ -113,9 +120,12 @@ static __always_inline struct sock *sock_of(struct tcp_sock *tp)
 // Returns NULL unless the socket is a whole one of TCP.
 static __always_inline struct tcp_sock *as_tcp(struct bpf_sock *sk)
 {
-	struct tcp_sock *tp = sk ? bpf_skc_to_tcp_sock(sk) : NULL;
+	struct tcp_sock *tp;
 
-	return tp && sock_of(tp)->sk_type == SOCK_STREAM ? tp : NULL;
+	if (!sk || sk->state == BPF_TCP_TIME_WAIT || sk->state == BPF_TCP_NEW_SYN_RECV)
+		return NULL;
+	tp = has_cast ? CAST(sk, struct tcp_sock) : bpf_skc_to_tcp_sock(sk);
+	return tp && sock_of(tp)->sk_type == SOCK_STREAM && sock_of(tp)->sk_protocol == IPPROTO_TCP ? tp : NULL;
 }
 
 // Returns 0 if nobody has asked for the socket's cookie yet.
@@ -142,7 +152,7 @@ static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
 // Returns the namespace of the packet's device, which is not always its socket's.
 static __always_inline struct net *net_of(struct __sk_buff *skb)
 {
-	return BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net);
+	return has_cast ? CAST(skb, struct sk_buff)->dev->nd_net.net : BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net);
 }
 
 // Returns its cookie. These programs have bpf_get_netns_cookie only from Linux 6.15 on.
@@ -150,7 +160,7 @@ static __always_inline __u64 netns_of(struct __sk_buff *skb)
 {
 	struct net *net = net_of(skb);
 
-	return BPF_CORE_READ(net, net_cookie);
+	return has_cast ? net->net_cookie : BPF_CORE_READ(net, net_cookie);
 }
 
 // Reports whether netfilter sees what is sent in a namespace. Connection tracking and NAT

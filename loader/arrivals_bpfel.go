@@ -210,6 +210,7 @@ const (
 	arrivalsMapSockets      = "sockets"
 	arrivalsProgOnArrival   = "on_arrival"
 	arrivalsProgOnDeparture = "on_departure"
+	arrivalsVarHasCast      = "has_cast"
 )
 
 // loadArrivals returns the embedded CollectionSpec for arrivals.
@@ -279,6 +280,7 @@ type arrivalsMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type arrivalsVariableSpecs struct {
+	HasCast *ebpf.VariableSpec `ebpf:"has_cast"`
 }
 
 // arrivalsObjects contains all objects after they have been loaded into the kernel.
@@ -334,6 +336,7 @@ func (m *arrivalsMaps) Close() error {
 //
 // It can be passed to loadArrivalsObjects or ebpf.CollectionSpec.LoadAndAssign.
 type arrivalsVariables struct {
+	HasCast *ebpf.Variable `ebpf:"has_cast"`
 }
 
 // arrivalsPrograms contains all programs after they have been loaded into the kernel.

@@ -49,7 +49,7 @@ func (d *Datapath) twinPrograms() (*tcPrograms, error) {
 	if d.twins != nil {
 		return d.twins, nil
 	}
-	spec, err := configure(d.mark, 0)
+	spec, err := configure(d.mark, 0, d.casts)
 	if err != nil {
 		return nil, err
 	}

@@ -321,8 +321,10 @@ const (
 	gateProgOnTransmitEthernet = "on_transmit_ethernet"
 	gateProgOnTransmitIp       = "on_transmit_ip"
 	gateProgReadClock          = "read_clock"
+	gateProgTryCast            = "try_cast"
 	gateProgUncountSlot        = "uncount_slot"
 	gateVarAdopting            = "adopting"
+	gateVarHasCast             = "has_cast"
 	gateVarHasSetRetval        = "has_set_retval"
 	gateVarKernelTime          = "kernel_time"
 	gateVarLastMadeUpPort      = "last_made_up_port"
@@ -392,6 +394,7 @@ type gateProgramSpecs struct {
 	OnTransmitEthernet *ebpf.ProgramSpec `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.ProgramSpec `ebpf:"on_transmit_ip"`
 	ReadClock          *ebpf.ProgramSpec `ebpf:"read_clock"`
+	TryCast            *ebpf.ProgramSpec `ebpf:"try_cast"`
 	UncountSlot        *ebpf.ProgramSpec `ebpf:"uncount_slot"`
 }
 
@@ -425,6 +428,7 @@ type gateMapSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type gateVariableSpecs struct {
 	Adopting         *ebpf.VariableSpec `ebpf:"adopting"`
+	HasCast          *ebpf.VariableSpec `ebpf:"has_cast"`
 	HasSetRetval     *ebpf.VariableSpec `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
 	LastMadeUpPort   *ebpf.VariableSpec `ebpf:"last_made_up_port"`
@@ -507,6 +511,7 @@ func (m *gateMaps) Close() error {
 // It can be passed to loadGateObjects or ebpf.CollectionSpec.LoadAndAssign.
 type gateVariables struct {
 	Adopting         *ebpf.Variable `ebpf:"adopting"`
+	HasCast          *ebpf.Variable `ebpf:"has_cast"`
 	HasSetRetval     *ebpf.Variable `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
 	LastMadeUpPort   *ebpf.Variable `ebpf:"last_made_up_port"`
@@ -538,6 +543,7 @@ type gatePrograms struct {
 	OnTransmitEthernet *ebpf.Program `ebpf:"on_transmit_ethernet"`
 	OnTransmitIp       *ebpf.Program `ebpf:"on_transmit_ip"`
 	ReadClock          *ebpf.Program `ebpf:"read_clock"`
+	TryCast            *ebpf.Program `ebpf:"try_cast"`
 	UncountSlot        *ebpf.Program `ebpf:"uncount_slot"`
 }
 
@@ -558,6 +564,7 @@ func (p *gatePrograms) Close() error {
 		p.OnTransmitEthernet,
 		p.OnTransmitIp,
 		p.ReadClock,
+		p.TryCast,
 		p.UncountSlot,
 	)
 }

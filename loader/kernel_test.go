@@ -19,6 +19,9 @@ func TestTheProgramsNeedNothingNewerThanLinux515(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
+		if err := setCasts(spec, false); err != nil {
+			t.Fatal(err)
+		}
 		for name, m := range spec.Maps {
 			if m.Type > lastMap {
 				t.Errorf("map %s is a %v", name, m.Type)

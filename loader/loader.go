@@ -35,6 +35,7 @@ const DefaultMark = 0x1000
 type Datapath struct {
 	state   State
 	mark    uint32
+	casts   bool // see canCast
 	objects gateObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
@@ -75,11 +76,12 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 		return nil, fmt.Errorf("lift the locked-memory limit: %w", err)
 	}
 	d := &Datapath{state: state, mark: mark, links: map[string]link.Link{}, filters: map[string]*filter{}, entries: map[uint64]entry{}}
-	spec, err := configure(mark, maxConnections)
+	d.kernelTypes = btf.NewCache()
+	d.casts = canCast(d.kernelTypes)
+	spec, err := configure(mark, maxConnections, d.casts)
 	if err != nil {
 		return nil, err
 	}
-	d.kernelTypes = btf.NewCache()
 	options := &ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: state.pins()}, Cache: d.kernelTypes}
 	if err := spec.LoadAndAssign(&d.objects, options); errors.Is(err, ebpf.ErrMapIncompatible) {
 		return nil, fmt.Errorf("use the maps that another release has left (stop its agent, and run 'egress-guard uninstall'): %w", err)
@@ -94,12 +96,13 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 }
 
 // configure returns the programs with their constants set.
-func configure(mark uint32, maxConnections int) (*ebpf.CollectionSpec, error) {
+func configure(mark uint32, maxConnections int, casts bool) (*ebpf.CollectionSpec, error) {
 	spec, err := loadGate()
 	if err != nil {
 		return nil, err
 	}
 	return spec, errors.Join(
+		setCasts(spec, casts),
 		spec.Variables[gateVarUntrackedMark].Set(mark),
 		spec.Variables[gateVarLastMadeUpPort].Set(uint16(LastMadeUpPort)),
 		spec.Variables[gateVarMaxConnections].Set(uint32(min(maxConnections, slotCount))),

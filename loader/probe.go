@@ -2,6 +2,7 @@ package loader
 
 import (
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
 	"github.com/cilium/ebpf/rlimit"
 )
 
@@ -15,11 +16,12 @@ func Probe() error {
 	if err := rlimit.RemoveMemlock(); err != nil {
 		return err
 	}
-	gate, err := configure(DefaultMark, 1)
+	casts := canCast(btf.NewCache())
+	gate, err := configure(DefaultMark, 1, casts)
 	if err != nil {
 		return err
 	}
-	arrivals, err := loadArrivals()
+	arrivals, err := configureArrivals(casts)
 	if err != nil {
 		return err
 	}
