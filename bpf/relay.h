@@ -24,9 +24,6 @@
 // The mark bit that hides a packet on lo from connection tracking.
 volatile const __u32 untracked_mark;
 
-// The highest local port that a relay's socket may have.
-volatile const __u16 last_made_up_port;
-
 // Folds a ones' complement sum of up to 48 bits.
 static __always_inline __u16 fold(__u64 sum)
 {
@@ -218,7 +215,15 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tc
 // and whoever got it would answer with a reset.
 static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, struct tcp_sock *tp)
 {
-	return sk->src_port <= last_made_up_port && sock_of(tp)->sk_mark == untracked_mark && is_tracked(skb);
+	struct end_key key;
+	const struct end *end;
+
+	if (sock_of(tp)->sk_mark != untracked_mark || !is_tracked(skb))
+		return false;
+	key = (struct end_key){.netns = netns_of_socket(tp)};
+	read_dialled(skb, sk, &key.tuple);
+	end = bpf_map_lookup_elem(&ends, &key); // others may use the same mark
+	return end && (end->sender == SENDER_CLIENT || end->sender == SENDER_UPSTREAM);
 }
 
 // The upstream socket has no route or neighbour of its own, so it follows the function's.

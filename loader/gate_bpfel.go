@@ -327,7 +327,6 @@ const (
 	gateVarHasCast             = "has_cast"
 	gateVarHasSetRetval        = "has_set_retval"
 	gateVarKernelTime          = "kernel_time"
-	gateVarLastMadeUpPort      = "last_made_up_port"
 	gateVarMaxConnections      = "max_connections"
 	gateVarOwnCgroup           = "own_cgroup"
 	gateVarRelayHints          = "relay_hints"
@@ -431,7 +430,6 @@ type gateVariableSpecs struct {
 	HasCast          *ebpf.VariableSpec `ebpf:"has_cast"`
 	HasSetRetval     *ebpf.VariableSpec `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.VariableSpec `ebpf:"kernel_time"`
-	LastMadeUpPort   *ebpf.VariableSpec `ebpf:"last_made_up_port"`
 	MaxConnections   *ebpf.VariableSpec `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.VariableSpec `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
@@ -514,7 +512,6 @@ type gateVariables struct {
 	HasCast          *ebpf.Variable `ebpf:"has_cast"`
 	HasSetRetval     *ebpf.Variable `ebpf:"has_set_retval"`
 	KernelTime       *ebpf.Variable `ebpf:"kernel_time"`
-	LastMadeUpPort   *ebpf.Variable `ebpf:"last_made_up_port"`
 	MaxConnections   *ebpf.Variable `ebpf:"max_connections"`
 	OwnCgroup        *ebpf.Variable `ebpf:"own_cgroup"`
 	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`

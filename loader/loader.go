@@ -104,7 +104,6 @@ func configure(mark uint32, maxConnections int, casts bool) (*ebpf.CollectionSpe
 	return spec, errors.Join(
 		setCasts(spec, casts),
 		spec.Variables[gateVarUntrackedMark].Set(mark),
-		spec.Variables[gateVarLastMadeUpPort].Set(uint16(LastMadeUpPort)),
 		spec.Variables[gateVarMaxConnections].Set(uint32(min(maxConnections, slotCount))),
 		spec.Variables[gateVarHasSetRetval].Set(features.HaveProgramHelper(ebpf.CGroupSockAddr, asm.FnSetRetval) == nil),
 	)

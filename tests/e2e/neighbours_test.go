@@ -18,6 +18,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"egress-guard/loader"
 	"egress-guard/tests/rig"
 	"egress-guard/userspace/cli/sandbox"
 )
@@ -33,7 +34,7 @@ func TestOthersPacketsWithOurMarkBitAreUntouched(t *testing.T) {
 		nftTranslate(80, expr.NATTypeDestNAT, remote.IP, 8080, 8080),
 		nftTranslate(81, expr.NATTypeDestNAT, node.IP, 8081, 8081))
 	addChain(t, node.Host, filterInput, append(nftState(expr.CtStateBitUNTRACKED), append(nftMeta(expr.MetaKeyL4PROTO, unix.IPPROTO_UDP), nftDrop...)...))
-	localPeer := node.ListenUDP(51871)
+	localPeer, plain := node.ListenUDP(51871), remote.Listen(wiretapPort)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	other := node.Function("/other")
 
@@ -51,6 +52,14 @@ func TestOthersPacketsWithOurMarkBitAreUntouched(t *testing.T) {
 			}
 			rig.Equal(t, "admitted to "+api.URL, other.Admitted(1, "http://"+remote.Addr(80), rig.Untraced, marked), 1)
 			rig.Equal(t, "admitted to "+local.URL, other.Admitted(1, "http://"+node.Addr(81), rig.Untraced, marked), 1)
+			// A relay's sockets have such ports. So has any socket that aborts, which gives up its port first.
+			for _, options := range [][]rig.DialOption{{marked}, {marked, rig.Source(node.IP, loader.LastMadeUpPort)}} {
+				client, server := wire(t, other, remote.Addr(wiretapPort), plain, options...)
+				client.say(server, "hello")
+				rig.Check(t, server.SetKeepAlive(false)) // a probe would earn a reset of its own
+				rig.Check(t, errors.Join(client.SetLinger(0), client.Close()))
+				server.wantEnd(unix.ECONNRESET)
+			}
 		}
 		// Our settings of lo must not open the node's loopback, or its own address, to the network.
 		for src, dst := range map[netip.Addr]netip.Addr{remote.IP: loopbackAddr, node.IP: node.IP} {
