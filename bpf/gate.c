@@ -135,7 +135,7 @@ int on_receive_ip(struct __sk_buff *skb)
 SEC("tc")
 int try_cast(struct __sk_buff *skb)
 {
-	return CAST(skb, struct sk_buff) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+	return CAST(skb, sk_buff) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 }
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

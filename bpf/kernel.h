@@ -107,10 +107,12 @@ struct tcp_sock {
 #define SOCK_RAW 3
 
 // From Linux 6.2 on, a program may view a pointer as the kernel does, and the verifier leaves
-// no call behind. Where that cannot be, the loader takes the calls out.
+// no call behind. Where that cannot be, the loader takes the calls out. It also supplies the
+// types' ids: a relocation would fail on any kernel that describes one of them twice.
 volatile const bool has_cast;
+volatile const __u32 tcp_sock_id, sk_buff_id;
 extern void *bpf_rdonly_cast(const void *pointer, __u32 type) __ksym;
-#define CAST(pointer, type) ((type *)bpf_rdonly_cast(pointer, bpf_core_type_id_kernel(type)))
+#define CAST(pointer, type) ((struct type *)bpf_rdonly_cast(pointer, type##_id))
 
 static __always_inline struct sock *sock_of(struct tcp_sock *tp)
 {
@@ -124,7 +126,7 @@ static __always_inline struct tcp_sock *as_tcp(struct bpf_sock *sk)
 
 	if (!sk || sk->state == BPF_TCP_TIME_WAIT || sk->state == BPF_TCP_NEW_SYN_RECV)
 		return NULL;
-	tp = has_cast ? CAST(sk, struct tcp_sock) : bpf_skc_to_tcp_sock(sk);
+	tp = has_cast ? CAST(sk, tcp_sock) : bpf_skc_to_tcp_sock(sk);
 	return tp && sock_of(tp)->sk_type == SOCK_STREAM && sock_of(tp)->sk_protocol == IPPROTO_TCP ? tp : NULL;
 }
 
@@ -152,7 +154,7 @@ static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
 // Returns the namespace of the packet's device, which is not always its socket's.
 static __always_inline struct net *net_of(struct __sk_buff *skb)
 {
-	return has_cast ? CAST(skb, struct sk_buff)->dev->nd_net.net : BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net);
+	return has_cast ? CAST(skb, sk_buff)->dev->nd_net.net : BPF_CORE_READ((struct sk_buff *)skb, dev, nd_net.net);
 }
 
 // Returns its cookie. These programs have bpf_get_netns_cookie only from Linux 6.15 on.

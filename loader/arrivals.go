@@ -28,18 +28,22 @@ type Arrivals struct {
 	ordered map[InboundFlow]struct{} // the flows that have an order, unless the kernel has dropped it
 }
 
-func configureArrivals(casts bool) (*ebpf.CollectionSpec, error) {
+func configureArrivals(casts casts) (*ebpf.CollectionSpec, error) {
 	spec, err := loadArrivals()
 	if err != nil {
 		return nil, err
 	}
-	return spec, setCasts(spec, casts)
+	return spec, casts.apply(spec)
 }
 
 // LoadArrivals loads programs that are attached to nothing yet. They can hold a
 // segment only in the namespaces that d has prepared, and so in none if d is nil.
 func LoadArrivals(d *Datapath) (*Arrivals, error) {
-	spec, err := configureArrivals(d != nil && d.casts)
+	var casts casts
+	if d != nil {
+		casts = d.casts
+	}
+	spec, err := configureArrivals(casts)
 	if err != nil {
 		return nil, err
 	}

@@ -211,6 +211,8 @@ const (
 	arrivalsProgOnArrival   = "on_arrival"
 	arrivalsProgOnDeparture = "on_departure"
 	arrivalsVarHasCast      = "has_cast"
+	arrivalsVarSkBuffId     = "sk_buff_id"
+	arrivalsVarTcpSockId    = "tcp_sock_id"
 )
 
 // loadArrivals returns the embedded CollectionSpec for arrivals.
@@ -280,7 +282,9 @@ type arrivalsMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type arrivalsVariableSpecs struct {
-	HasCast *ebpf.VariableSpec `ebpf:"has_cast"`
+	HasCast   *ebpf.VariableSpec `ebpf:"has_cast"`
+	SkBuffId  *ebpf.VariableSpec `ebpf:"sk_buff_id"`
+	TcpSockId *ebpf.VariableSpec `ebpf:"tcp_sock_id"`
 }
 
 // arrivalsObjects contains all objects after they have been loaded into the kernel.
@@ -336,7 +340,9 @@ func (m *arrivalsMaps) Close() error {
 //
 // It can be passed to loadArrivalsObjects or ebpf.CollectionSpec.LoadAndAssign.
 type arrivalsVariables struct {
-	HasCast *ebpf.Variable `ebpf:"has_cast"`
+	HasCast   *ebpf.Variable `ebpf:"has_cast"`
+	SkBuffId  *ebpf.Variable `ebpf:"sk_buff_id"`
+	TcpSockId *ebpf.Variable `ebpf:"tcp_sock_id"`
 }
 
 // arrivalsPrograms contains all programs after they have been loaded into the kernel.

@@ -332,6 +332,8 @@ const (
 	gateVarRelayHints          = "relay_hints"
 	gateVarSeating             = "seating"
 	gateVarSelectionEdition    = "selection_edition"
+	gateVarSkBuffId            = "sk_buff_id"
+	gateVarTcpSockId           = "tcp_sock_id"
 	gateVarUntrackedMark       = "untracked_mark"
 	gateVarWalks               = "walks"
 )
@@ -435,6 +437,8 @@ type gateVariableSpecs struct {
 	RelayHints       *ebpf.VariableSpec `ebpf:"relay_hints"`
 	Seating          *ebpf.VariableSpec `ebpf:"seating"`
 	SelectionEdition *ebpf.VariableSpec `ebpf:"selection_edition"`
+	SkBuffId         *ebpf.VariableSpec `ebpf:"sk_buff_id"`
+	TcpSockId        *ebpf.VariableSpec `ebpf:"tcp_sock_id"`
 	UntrackedMark    *ebpf.VariableSpec `ebpf:"untracked_mark"`
 	Walks            *ebpf.VariableSpec `ebpf:"walks"`
 }
@@ -517,6 +521,8 @@ type gateVariables struct {
 	RelayHints       *ebpf.Variable `ebpf:"relay_hints"`
 	Seating          *ebpf.Variable `ebpf:"seating"`
 	SelectionEdition *ebpf.Variable `ebpf:"selection_edition"`
+	SkBuffId         *ebpf.Variable `ebpf:"sk_buff_id"`
+	TcpSockId        *ebpf.Variable `ebpf:"tcp_sock_id"`
 	UntrackedMark    *ebpf.Variable `ebpf:"untracked_mark"`
 	Walks            *ebpf.Variable `ebpf:"walks"`
 }

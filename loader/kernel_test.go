@@ -19,7 +19,7 @@ func TestTheProgramsNeedNothingNewerThanLinux515(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if err := setCasts(spec, false); err != nil {
+		if err := (casts{}).apply(spec); err != nil {
 			t.Fatal(err)
 		}
 		for name, m := range spec.Maps {

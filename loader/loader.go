@@ -35,7 +35,7 @@ const DefaultMark = 0x1000
 type Datapath struct {
 	state   State
 	mark    uint32
-	casts   bool // see canCast
+	casts   casts
 	objects gateObjects
 	cgroup  uint64 // the agent's own
 	beacon  *os.File
@@ -77,7 +77,7 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 	}
 	d := &Datapath{state: state, mark: mark, links: map[string]link.Link{}, filters: map[string]*filter{}, entries: map[uint64]entry{}}
 	d.kernelTypes = btf.NewCache()
-	d.casts = canCast(d.kernelTypes)
+	d.casts = probeCasts(d.kernelTypes)
 	spec, err := configure(mark, maxConnections, d.casts)
 	if err != nil {
 		return nil, err
@@ -96,13 +96,13 @@ func Load(state State, mark uint32, maxConnections int) (_ *Datapath, err error)
 }
 
 // configure returns the programs with their constants set.
-func configure(mark uint32, maxConnections int, casts bool) (*ebpf.CollectionSpec, error) {
+func configure(mark uint32, maxConnections int, casts casts) (*ebpf.CollectionSpec, error) {
 	spec, err := loadGate()
 	if err != nil {
 		return nil, err
 	}
 	return spec, errors.Join(
-		setCasts(spec, casts),
+		casts.apply(spec),
 		spec.Variables[gateVarUntrackedMark].Set(mark),
 		spec.Variables[gateVarMaxConnections].Set(uint32(min(maxConnections, slotCount))),
 		spec.Variables[gateVarHasSetRetval].Set(features.HaveProgramHelper(ebpf.CGroupSockAddr, asm.FnSetRetval) == nil),

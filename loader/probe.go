@@ -16,7 +16,7 @@ func Probe() error {
 	if err := rlimit.RemoveMemlock(); err != nil {
 		return err
 	}
-	casts := canCast(btf.NewCache())
+	casts := probeCasts(btf.NewCache())
 	gate, err := configure(DefaultMark, 1, casts)
 	if err != nil {
 		return err
