@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -18,12 +19,23 @@ import (
 
 // The agent adds its output chain only to a namespace that uses netfilter.
 
+// needNoSELinux is for tests that start from a namespace without netfilter.
+func needNoSELinux(t *testing.T) {
+	t.Helper()
+	filesystems, err := os.ReadFile("/proc/filesystems")
+	rig.Check(t, err)
+	if strings.Contains(string(filesystems), "selinuxfs") {
+		t.Fatal("SELinux has netfilter hooks in every namespace: boot with selinux=0, or use make test-vm")
+	}
+}
+
 func hasOutputChain(host *rig.Host) bool {
 	return slices.Contains(host.State(), "nftables chain egress_guard/output with 2 rules")
 }
 
 func TestANamespaceWithoutNetfilterGetsNoOutputChain(t *testing.T) {
 	t.Parallel()
+	needNoSELinux(t)
 	w := newWiretap(t)
 	host := w.function.Host
 	addChain(t, w.node.Host, filterOutput)
@@ -38,6 +50,7 @@ func TestANamespaceWithoutNetfilterGetsNoOutputChain(t *testing.T) {
 
 func TestANewConnectionWaitsForTheChainWhenNATBegins(t *testing.T) {
 	t.Parallel()
+	needNoSELinux(t)
 	w := newWiretap(t, rig.NeverStalls)
 	host := w.function.Host
 	api := host.Serve(8080, nil)
@@ -64,6 +77,7 @@ func TestANewConnectionWaitsForTheChainWhenNATBegins(t *testing.T) {
 // None of these rules would harm a connection with no guard.
 func TestARelayedConnectionOutlivesTheStartOfNAT(t *testing.T) {
 	t.Parallel()
+	needNoSELinux(t)
 	w := newWiretap(t, rig.NeverStalls)
 	host, local := w.function.Host, w.function.Host.Listen(wiretapPort)
 	var pairs [][2]*wireEnd
@@ -108,6 +122,7 @@ func TestARelayedConnectionOutlivesTheStartOfNAT(t *testing.T) {
 // stays guarded, as after any failed repair.
 func TestANamespaceThatRefusesTheChain(t *testing.T) {
 	t.Parallel()
+	needNoSELinux(t)
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)
 	node.Policy("all.yaml", rig.Policy("", "/fn/*", twoEach))
