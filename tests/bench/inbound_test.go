@@ -139,5 +139,6 @@ func (b *bench) memoryOfFunctions(count int) float64 {
 		visitor.Get(url, rig.NewTrace())
 	}
 	node.agent.AwaitMetric(count, arrivalsRead)
+	time.Sleep(pastFirstSweep)
 	return float64(node.agent.Memory()) / (1 << 20)
 }

@@ -33,6 +33,10 @@ const idleGroup = 1000
 // mostUnguarded connections are enough to show what one costs with no agent.
 const mostUnguarded = 20_000
 
+// pastFirstSweep is the wait before memory is read. The gate's first sweep makes the slots
+// resident, and they stay so.
+const pastFirstSweep = 3 * time.Second
+
 // idlePorts are several, because a client has too few ports for one destination.
 func idlePorts() []uint16 { return []uint16{8101, 8102, 8103, 8104, 8105, 8106, 8107, 8108} }
 
@@ -48,7 +52,7 @@ func (b *bench) memory() []trial {
 	node, functions := b.startFunctions(10)
 	defer node.agent.Kill()
 	functions[0].Get("http://"+b.address(guard, plainService).String(), rig.NewTrace())
-	time.Sleep(3 * time.Second) // the first sweep makes the slots resident, and they stay so
+	time.Sleep(pastFirstSweep)
 	allMaps, slot := b.mapSizes(node.agent.PID)
 	b.record("idle memory", guard, float64(node.agent.Memory())/(1<<20))
 	b.record("map memory", guard, float64(allMaps)/(1<<20))
