@@ -15,11 +15,14 @@ func TestTheProgramsFitAKernelThatDescribesItsTypesTwice(t *testing.T) {
 	builder, err := btf.NewBuilder(nil, nil)
 	must(t, err)
 	for _, name := range []string{"tcp_sock", "sk_buff", "sock", "net"} {
-		var original *btf.Struct
-		must(t, kernel.TypeByName(name, &original))
-		twin := *original
-		_, err := builder.Add(&twin)
+		namesakes, err := kernel.AnyTypesByName(name)
 		must(t, err)
+		for _, namesake := range namesakes {
+			if original, ok := namesake.(*btf.Struct); ok {
+				_, err := builder.Add(new(*original))
+				must(t, err)
+			}
+		}
 	}
 	_, err = builder.Add(&btf.Func{Name: castFunc, Type: &btf.FuncProto{Return: &btf.Void{}}})
 	must(t, err)

@@ -17,7 +17,8 @@ func TestTheProgramsCastWhereTheKernelCan(t *testing.T) {
 	kernel, err := btf.LoadKernelSpec()
 	rig.Check(t, err)
 	var cast *btf.Func
-	can := kernel.TypeByName("bpf_rdonly_cast", &cast) == nil
+	var once *btf.Struct // a type that is described twice is an error too
+	can := errors.Join(kernel.TypeByName("bpf_rdonly_cast", &cast), kernel.TypeByName("tcp_sock", &once), kernel.TypeByName("sk_buff", &once)) == nil
 
 	var told []string
 	for _, id := range rig.NewNode(t).Start().Programs() {
