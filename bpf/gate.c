@@ -70,7 +70,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 		if (!c.tp || c.sk->state == BPF_TCP_SYN_SENT || skb->ifindex == LOOPBACK_IFINDEX)
 			relay = find_relay(skb, c.tp, link_header, &p, &sender);
 		if (!relay)
-			return c.tp && is_diverted(skb, c.sk, c.tp) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+			return c.tp && is_diverted(skb, c.sk, c.tp, link_header, &p) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 	} else if (!parse_tcp(skb, link_header, &p)) {
 		return TC_ACT_UNSPEC; // a tunnel has wrapped it, after the interface that it entered by
 	} else if (mode == MODE_HOLD || mode == MODE_ANSWERED) {

@@ -213,13 +213,15 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tc
 // Reports whether a packet with no relay is a relay's socket's, and has met connection
 // tracking, as it may until the agent has added its output chain. Then NAT has changed it,
 // and whoever got it would answer with a reset.
-static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, struct tcp_sock *tp)
+static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *sk, struct tcp_sock *tp, __u32 link_header, struct packet *p)
 {
 	struct end_key key;
 	const struct end *end;
 
 	if (sock_of(tp)->sk_mark != untracked_mark || !is_tracked(skb))
 		return false;
+	if (!parse_tcp(skb, link_header, p))
+		return false; // a tunnel has wrapped it, and it is the wrapping that was tracked
 	key = (struct end_key){.netns = netns_of_socket(tp)};
 	read_dialled(skb, sk, &key.tuple);
 	end = bpf_map_lookup_elem(&ends, &key); // others may use the same mark

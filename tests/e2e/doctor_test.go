@@ -64,7 +64,7 @@ func TestDoctorInAPodLooksAtTheNodeAndAtASelectedPod(t *testing.T) {
 	node := newKubeNode(t)
 	api := node.Remote().Serve(80, nil)
 	balance(t, node.Cgroup, netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort(api.Addr))
-	addForeignFilter(t, node.Host, 0)
+	addForeignFilter(t, node.Host, "eth0", 0)
 	node.Start(node.flags...)
 	app := node.Container(fmt.Sprintf(containerd, node.pod("shop", "web", "burstable"), 1))
 	linkerd.install(t, app.Sibling("/kubepods.slice/proxy"))

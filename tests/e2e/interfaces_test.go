@@ -6,6 +6,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
+	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -60,6 +61,46 @@ func TestAnInterfaceWithoutEthernetHeadersIsGuarded(t *testing.T) {
 	}
 }
 
+// A wrapped packet meets our program again, still with its socket. Connection tracking has
+// seen it afresh by then, and the other filter has wiped the note that we left on it.
+func TestATunnelInTheKernelCarriesDirectAndRelayedConnections(t *testing.T) {
+	t.Parallel()
+	for name, underlay := range map[string]func(*rig.Host) netip.Addr{
+		"IPv4": func(h *rig.Host) netip.Addr { return h.IP },
+		"IPv6": func(h *rig.Host) netip.Addr { return h.IP6 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			node := rig.NewNode(t)
+			remote := node.Remote()
+			listener := remote.Listen(wiretapPort)
+			addVXLAN(t, node.Host, underlay(remote), nearEnd)
+			addVXLAN(t, remote, underlay(node.Host), farEnd)
+			addChain(t, node.Host, filterInput, append(nftState(expr.CtStateBitESTABLISHED), nftAccept...))
+			addForeignFilter(t, node.Host, "vxlan", 0)
+			node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
+			node.Start(rig.NeverStalls)
+			a := node.Function("/fn/a")
+
+			for _, far := range farEnd {
+				client, server := wire(t, a, rig.Addr(far.Addr(), wiretapPort), listener)
+				client.wantCharged(server) // this ends in a takeover
+				client.wantCharged(server)
+			}
+		})
+	}
+}
+
+func addVXLAN(t *testing.T, host *rig.Host, peer netip.Addr, addresses []netip.Prefix) {
+	t.Helper()
+	link := &netlink.Vxlan{LinkAttrs: netlink.LinkAttrs{Name: "vxlan", MTU: 1400}, VxlanId: 7, Group: peer.AsSlice(), Port: 4789}
+	rig.Check(t, host.Netlink.LinkAdd(link))
+	rig.Check(t, host.Netlink.LinkSetUp(link))
+	for _, address := range addresses {
+		rig.Check(t, host.Netlink.AddrAdd(link, &netlink.Addr{IPNet: sandbox.IPNet(address), Flags: unix.IFA_F_NODAD}))
+	}
+}
+
 func linkNamed(t *testing.T, host *rig.Host, name string) netlink.Link {
 	t.Helper()
 	link, err := host.Netlink.LinkByName(name)
@@ -67,10 +108,10 @@ func linkNamed(t *testing.T, host *rig.Host, name string) netlink.Link {
 	return link
 }
 
-// addForeignFilter attaches another program's filter to the egress of eth0. Like
+// addForeignFilter attaches another program's filter to an interface's egress. Like
 // a CNI's, it has the first priority and ends the chain. It returns a function
 // that tells how many packets with the mark the filter has seen.
-func addForeignFilter(t *testing.T, host *rig.Host, mark int32) func() uint64 {
+func addForeignFilter(t *testing.T, host *rig.Host, name string, mark int32) func() uint64 {
 	t.Helper()
 	counter, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
 	rig.Check(t, err)
@@ -88,12 +129,12 @@ func addForeignFilter(t *testing.T, host *rig.Host, mark int32) func() uint64 {
 	rig.Check(t, err)
 	defer program.Close()
 
-	eth0 := linkNamed(t, host, "eth0").Attrs().Index
+	index := linkNamed(t, host, name).Attrs().Index
 	rig.Check(t, host.Netlink.QdiscAdd(&netlink.Clsact{
-		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
+		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
 	}))
 	rig.Check(t, host.Netlink.FilterAdd(&netlink.BpfFilter{
-		FilterAttrs: netlink.FilterAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_MIN_EGRESS, Handle: 1, Priority: 1, Protocol: unix.ETH_P_ALL},
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_EGRESS, Handle: 1, Priority: 1, Protocol: unix.ETH_P_ALL},
 		Fd:          program.FD(), Name: "foreign", DirectAction: true,
 	}))
 	return func() (packets uint64) {
@@ -110,7 +151,7 @@ func TestAnotherProgramsFilterMarkAndRuleKeepWorking(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	a := node.Function("/fn/a")
 	marked := rig.Sockopt(unix.SOL_SOCKET, unix.SO_MARK, mark)
-	seen := addForeignFilter(t, node.Host, mark)
+	seen := addForeignFilter(t, node.Host, "eth0", mark)
 	// Only sockets with the mark have a route to the server.
 	rule := netlink.NewRule()
 	rule.Priority, rule.Type, rule.Mark, rule.Mask = 200, unix.RTN_PROHIBIT, 0, new(uint32(mark))

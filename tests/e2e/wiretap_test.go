@@ -194,7 +194,7 @@ func (e *wireEnd) wantRefused(server *wireEnd, spent rig.Trace) {
 }
 
 // wantCharged checks that the connection's requests meet the budget twoEach.
-// Three are allowed and one is refused, after which the connection is relayed.
+// Two are allowed and one is refused, after which the connection is relayed.
 func (e *wireEnd) wantCharged(server *wireEnd) {
 	e.t.Helper()
 	trace := rig.NewTrace()
