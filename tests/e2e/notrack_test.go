@@ -25,7 +25,7 @@ func needNoSELinux(t *testing.T) {
 	filesystems, err := os.ReadFile("/proc/filesystems")
 	rig.Check(t, err)
 	if strings.Contains(string(filesystems), "selinuxfs") {
-		t.Fatal("SELinux has netfilter hooks in every namespace: boot with selinux=0, or use make test-vm")
+		t.Fatal("SELinux has netfilter hooks in every namespace: boot without it, or use make test-vm")
 	}
 }
 

@@ -111,10 +111,10 @@ export_dir job "$job"
 	echo init | cpio --quiet -o -H newc -R 0:0 -D "$here"
 } >"$job/initramfs"
 
-# Hardening and self-tests cost dearly under emulation, and guard nothing here. SELinux would
-# take AppArmor's place, and put netfilter hooks into every network namespace.
+# Hardening and self-tests cost dearly under emulation, and guard nothing here. With just AppArmor
+# off, SELinux would take its place, and put netfilter hooks into every network namespace.
 cmdline="console=$console quiet panic=-1 oops=panic mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests"
-cmdline+=' audit=0 apparmor=0 selinux=0 tsc=reliable no_timer_check nowatchdog'
+cmdline+=' audit=0 lsm=capability tsc=reliable no_timer_check nowatchdog'
 
 # Output goes through a file, because QEMU drops what a full pipe will not take.
 touch "$job/output"
