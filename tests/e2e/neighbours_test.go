@@ -18,7 +18,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"egress-guard/loader"
 	"egress-guard/tests/rig"
 	"egress-guard/userspace/cli/sandbox"
 )
@@ -38,6 +37,7 @@ func TestOthersPacketsWithOurMarkBitAreUntouched(t *testing.T) {
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	other := node.Function("/other")
 
+	lowPorts := []int{1, 2, 3, 5, 7, 9} // among the relays' ports, but none that one of them may have taken
 	wantUntouched := func() {
 		t.Helper()
 		for _, mark := range []int{ciliumWireGuard, ours} {
@@ -53,7 +53,9 @@ func TestOthersPacketsWithOurMarkBitAreUntouched(t *testing.T) {
 			rig.Equal(t, "admitted to "+api.URL, other.Admitted(1, "http://"+remote.Addr(80), rig.Untraced, marked), 1)
 			rig.Equal(t, "admitted to "+local.URL, other.Admitted(1, "http://"+node.Addr(81), rig.Untraced, marked), 1)
 			// A relay's sockets have such ports. So has any socket that aborts, which gives up its port first.
-			for _, options := range [][]rig.DialOption{{marked}, {marked, rig.Source(node.IP, loader.LastMadeUpPort)}} {
+			lowPort := lowPorts[0]
+			lowPorts = lowPorts[1:]
+			for _, options := range [][]rig.DialOption{{marked}, {marked, rig.Source(node.IP, lowPort)}} {
 				client, server := wire(t, other, remote.Addr(wiretapPort), plain, options...)
 				client.say(server, "hello")
 				rig.Check(t, server.SetKeepAlive(false)) // a probe would earn a reset of its own
