@@ -47,7 +47,7 @@ e2e_tests = $(shell grep -hoP '^func \KTest\w+' $(1:%=tests/e2e/%_test.go) | pas
 RACE_E2E_TESTS = $(call e2e_tests,upgrade reload exit survival takeover answers)
 # These are about hooks, helpers and socket state, in which kernels differ.
 KERNEL_E2E_TESTS = $(call e2e_tests,adoption answers arrivals attachment balancer cast crash destinations held interfaces \
-	long_segments neighbours netfilter notrack released seats slots stall takeover transparency wakeup)
+	long_segments neighbours netfilter notrack released seats slots stall takeover transparency verifier wakeup)
 BUILD_TAGS := outside,platform,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 

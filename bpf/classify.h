@@ -66,6 +66,19 @@ static __always_inline __u32 walk(struct __sk_buff *skb, bool has_skb)
 	return found;
 }
 
+// As global functions these are verified once. Inlined, each level that a walk can end at is
+// another way through its caller, which brings some kernels near their verifier's limit.
+
+__noinline __u32 walk_for_packet(struct __sk_buff *skb)
+{
+	return walk(skb, true);
+}
+
+__noinline __u32 walk_for_task(void)
+{
+	return walk(NULL, false);
+}
+
 // Returns what walk would, mostly without its lookups.
 static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb, __u32 cgroup)
 {
@@ -75,7 +88,7 @@ static __always_inline __u32 recall(struct __sk_buff *skb, bool has_skb, __u32 c
 	__u64 result = *kept;
 
 	if ((result & ~found) != stamp)
-		*kept = result = stamp | walk(skb, has_skb);
+		*kept = result = stamp | (has_skb ? walk_for_packet(skb) : walk_for_task());
 	return result & found;
 }
 
