@@ -47,7 +47,7 @@ e2e_tests = $(shell grep -hoP '^func \KTest\w+' $(1:%=tests/e2e/%_test.go) | pas
 RACE_E2E_TESTS = $(call e2e_tests,upgrade reload exit survival takeover answers)
 # These are about hooks, helpers and socket state, in which kernels differ.
 KERNEL_E2E_TESTS = $(call e2e_tests,adoption answers arrivals attachment balancer cast crash destinations held interfaces \
-	long_segments neighbours netfilter notrack released seats slots stall takeover transparency verifier wakeup)
+	long_segments neighbours netfilter notrack released rush/rush seats slots stall takeover transparency verifier wakeup)
 BUILD_TAGS := outside,platform,bench,soak,k8s
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 
@@ -87,7 +87,7 @@ test-unit: ## Run the tests that need no root
 
 .PHONY: test-e2e
 test-e2e: build $(RELEASED_BINARY) ## Drive the binary on this machine's kernel
-	$(GO_TEST_AS_ROOT) ./tests/e2e
+	$(GO_TEST_AS_ROOT) -p 1 ./tests/e2e/...
 
 .PHONY: test-outside
 test-outside: build $(RELEASED_BINARY) ## Test with real runtimes, servers and conformance suites
@@ -112,7 +112,7 @@ test-race: build-race ## Run the unit, upgrade, reload and exit tests under the 
 .PHONY: test-vm
 test-vm: ## Run test-e2e on Linux 6.1 and 6.12, under QEMU; ARCH=arm64 chooses that machine
 	GOARCH=$(ARCH) $(MAKE) build $(VM_BIN)/egress-guard-$(RELEASED) BINARY=$(VM_BIN)/egress-guard RELEASED_BINARY=$(VM_BIN)/egress-guard-$(RELEASED)
-	GOARCH=$(ARCH) go test -c -ldflags '-s -w' -o $(VM_BIN)/e2e.test ./tests/e2e
+	GOARCH=$(ARCH) go test -c -ldflags '-s -w' -o $(VM_BIN)/ ./tests/e2e/...
 	ARCH=$(ARCH) tests/vm/suite.sh $(VMFLAGS)
 
 .PHONY: test-kernels

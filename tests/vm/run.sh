@@ -22,12 +22,14 @@ EGRESS_GUARD_* variable; under emulation EGRESS_GUARD_TEST_SLOW is 1.
                     on PATH; may be repeated
   --env NAME=VALUE  set a variable; may be repeated
   --module NAME     load a module that nothing loads on demand; may be repeated
+  --count-time      under emulation, let each instruction take a nanosecond by
+                    the VM's clock, so that it seems as fast as a real machine
   --systemd         make systemd process 1, with no units but those that COMMAND
                     puts in /run/vm/units
 END
 }
 
-kernel=6.12 arch=amd64 memory=2G cpus=1 timeout=30m systemd=false shares=() copies=() variables=() modules=()
+kernel=6.12 arch=amd64 memory=2G cpus=1 timeout=30m systemd=false clock=() shares=() copies=() variables=() modules=()
 while [[ ${1-} == -* ]]; do
 	case $1 in
 	--kernel) kernel=$2 ;;
@@ -39,6 +41,7 @@ while [[ ${1-} == -* ]]; do
 	--copy) copies+=("$(realpath -es "$2")") ;;
 	--env) variables+=("$2") ;;
 	--module) modules+=("$2") ;;
+	--count-time) clock=(-icount shift=0) && shift && continue ;;
 	--systemd) systemd=true && shift && continue ;;
 	-h | --help) usage && exit ;;
 	--) shift && break ;;
@@ -62,7 +65,7 @@ qemu_pid=
 trap '[[ -z $qemu_pid ]] || kill "$qemu_pid"; rm -rf "$job"' EXIT
 
 if [[ $arch == arm64 ]]; then
-	qemu=(-accel tcg -machine virt -cpu neoverse-n1) # as in the clouds' arm64 nodes
+	qemu=(-accel tcg "${clock[@]}" -machine virt -cpu neoverse-n1) # as in the clouds' arm64 nodes
 	variables=(EGRESS_GUARD_TEST_SLOW=1 "${variables[@]}")
 elif [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
 	# /dev/kvm can exist on a machine whose processor cannot back it.
@@ -70,7 +73,7 @@ elif [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
 else
 	# An old processor: emulated AVX and string instructions are slower than the
 	# plain loops that they replace.
-	qemu=(-accel tcg -cpu 'Westmere,+rdrand')
+	qemu=(-accel tcg "${clock[@]}" -cpu 'Westmere,+rdrand')
 	variables=(EGRESS_GUARD_TEST_SLOW=1 "${variables[@]}")
 fi
 for name in "${!EGRESS_GUARD_@}"; do

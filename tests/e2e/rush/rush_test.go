@@ -1,4 +1,7 @@
-package e2e
+// Package rush tests how the agent is scheduled under load. It stands apart from the other tests
+// of the binary because a rush is a rate, which an emulated machine reaches only by a clock that
+// counts instructions. That clock would slow the others down.
+package rush
 
 import (
 	"fmt"
