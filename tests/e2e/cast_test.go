@@ -21,11 +21,7 @@ func TestTheProgramsCastWhereTheKernelCan(t *testing.T) {
 	can := errors.Join(kernel.TypeByName("bpf_rdonly_cast", &cast), kernel.TypeByName("tcp_sock", &once), kernel.TypeByName("sk_buff", &once)) == nil
 
 	var told []string
-	for _, id := range rig.NewNode(t).Start().Programs() {
-		program, err := ebpf.NewProgramFromID(id)
-		rig.Check(t, err)
-		info, err := program.Info()
-		rig.Check(t, errors.Join(err, program.Close()))
+	for _, info := range rig.NewNode(t).Start().ProgramInfos() {
 		maps, _ := info.MapIDs()
 		for _, id := range maps {
 			if value := constantIn(t, id, "has_cast"); value != nil {

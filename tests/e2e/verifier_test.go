@@ -1,10 +1,7 @@
 package e2e
 
 import (
-	"errors"
 	"testing"
-
-	"github.com/cilium/ebpf"
 
 	"egress-guard/tests/rig"
 )
@@ -14,11 +11,7 @@ import (
 func TestTheProgramsStayFarFromTheVerifiersLimit(t *testing.T) {
 	t.Parallel()
 	const limit = 1_000_000 // BPF_COMPLEXITY_LIMIT_INSNS
-	for _, id := range rig.NewNode(t).Start().Programs() {
-		program, err := ebpf.NewProgramFromID(id)
-		rig.Check(t, err)
-		info, err := program.Info()
-		rig.Check(t, errors.Join(err, program.Close()))
+	for _, info := range rig.NewNode(t).Start().ProgramInfos() {
 		if steps, known := info.VerifiedInstructions(); !known {
 			t.Fatal("this kernel does not tell the verifier's work, as Linux does from 5.16 on")
 		} else if steps > limit/4 {

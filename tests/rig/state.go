@@ -259,6 +259,19 @@ func (p *Process) Programs() []ebpf.ProgramID {
 	return heldIDs[ebpf.ProgramID](p, "prog_id")
 }
 
+// ProgramInfos returns what the kernel tells of each of the Programs.
+func (p *Process) ProgramInfos() (infos []*ebpf.ProgramInfo) {
+	p.t.Helper()
+	for _, id := range p.Programs() {
+		program, err := ebpf.NewProgramFromID(id)
+		Check(p.t, err)
+		info, err := program.Info()
+		Check(p.t, errors.Join(err, program.Close()))
+		infos = append(infos, info)
+	}
+	return infos
+}
+
 // heldIDs returns the values of one field of the process's descriptors.
 func heldIDs[ID ~uint32](p *Process, field string) (ids []ID) {
 	p.t.Helper()
