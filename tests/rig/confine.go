@@ -15,6 +15,7 @@ import (
 const (
 	limitDescriptors = "egress-guard-test-limit-descriptors"
 	dropCapabilities = "egress-guard-test-drop-capabilities"
+	setSchedule      = "egress-guard-test-set-schedule"
 )
 
 func init() {
@@ -26,6 +27,11 @@ func init() {
 	case dropCapabilities:
 		for capability := uintptr(0); unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0) == nil; {
 			capability++
+		}
+	case setSchedule:
+		var attr unix.SchedAttr
+		if _, err = fmt.Sscan(os.Args[1], &attr.Policy, &attr.Nice); err == nil {
+			err = unix.SchedSetAttr(0, &attr, 0) // init keeps to one thread, which exec keeps
 		}
 	default:
 		return
@@ -49,6 +55,11 @@ func WithDescriptors(cmd *exec.Cmd, limit int) *exec.Cmd {
 
 // WithoutCapabilities makes cmd root in name only, as in an unprivileged container.
 func WithoutCapabilities(cmd *exec.Cmd) *exec.Cmd { return wrap(cmd, dropCapabilities, "") }
+
+// WithSchedule gives cmd a scheduling policy, such as unix.SCHED_BATCH, and a nice value.
+func WithSchedule(cmd *exec.Cmd, policy, nice int) *exec.Cmd {
+	return wrap(cmd, setSchedule, fmt.Sprint(policy, nice))
+}
 
 // AsNobody makes cmd run as an ordinary user, even if only root can reach its file.
 func (n *Node) AsNobody(cmd *exec.Cmd) *exec.Cmd {

@@ -8,7 +8,6 @@ import (
 	"io"
 	"maps"
 	"os"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -34,16 +33,13 @@ func schedules(t *testing.T, agent *rig.Agent) string {
 	return strings.Join(slices.Sorted(maps.Keys(found)), ", ")
 }
 
-// rushWorld starts an agent under a nice value, and a policy as chrt names it.
+// rushWorld starts an agent under a scheduling policy and a nice value.
 // pour has it refuse requests as fast as it can.
-func rushWorld(t *testing.T, policy string) (agent *rig.Agent, pour func()) {
+func rushWorld(t *testing.T, policy int) (agent *rig.Agent, pour func()) {
 	node := rig.NewNode(t)
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", "local: 0, global: 0"))
-	run := node.Command("run")
-	cmd := exec.Command("nice", append([]string{"-n", "1", "chrt", policy, "0"}, run.Args...)...)
-	cmd.Env = run.Env
-	agent = node.LaunchCommand(cmd)
+	agent = node.LaunchCommand(rig.WithSchedule(node.Command("run"), policy, 1))
 	agent.AwaitReady()
 
 	conn := node.Function("/fn/a").Dial(api.Addr)
@@ -58,7 +54,7 @@ func rushWorld(t *testing.T, policy string) (agent *rig.Agent, pour func()) {
 }
 
 func TestTheAgentIsScheduledForARushOnlyDuringOne(t *testing.T) {
-	agent, pour := rushWorld(t, "--other")
+	agent, pour := rushWorld(t, unix.SCHED_NORMAL)
 	usual := schedules(t, agent)
 	rig.Await(t, "in a rush", func() string { pour(); return schedules(t, agent) }, strings.Replace(usual, "normal", "batch", 1))
 	rig.Await(t, "after it", func() string { return schedules(t, agent) }, usual)
@@ -68,8 +64,8 @@ func TestTheAgentIsScheduledForARushOnlyDuringOne(t *testing.T) {
 }
 
 func TestTheOperatorsPolicyOutlastsARush(t *testing.T) {
-	chosen, pourIntoChosen := rushWorld(t, "--batch")
-	other, pour := rushWorld(t, "--other")
+	chosen, pourIntoChosen := rushWorld(t, unix.SCHED_BATCH)
+	other, pour := rushWorld(t, unix.SCHED_NORMAL)
 	before, usual := schedules(t, chosen), schedules(t, other)
 	rig.Eventually(t, "a rush begins", func() bool { pourIntoChosen(); pour(); return schedules(t, other) != usual })
 	rig.Await(t, "the other agent, after it", func() string { return schedules(t, other) }, usual)
