@@ -45,10 +45,10 @@ OUTSIDE_PACKAGES = $(sort $(dir $(shell grep -rlE '^//go:build (.* )?outside' --
 # The names of the tests in some files of tests/e2e, as a pattern.
 e2e_tests = $(shell grep -hoP '^func \KTest\w+' $(1:%=tests/e2e/%_test.go) | paste -sd '|')
 RACE_E2E_TESTS = $(call e2e_tests,upgrade reload exit survival takeover answers)
-# These are about hooks, helpers and socket state, in which kernels differ.
+# These are about hooks, helpers, sockets, the verifier and the scheduler, in which kernels differ.
 KERNEL_E2E_TESTS = $(call e2e_tests,adoption answers arrivals attachment balancer cast crash destinations held interfaces \
-	long_segments neighbours netfilter notrack released rush/rush seats slots stall takeover transparency verifier wakeup)
-BUILD_TAGS := outside,platform,bench,soak,k8s
+	long_segments neighbours netfilter notrack released rush/rush seats slots stacked stall takeover transparency verifier wakeup)
+BUILD_TAGS := outside,platform,bench,soak,k8s,vm
 SCRIPTS = $(shell git grep -lE --untracked '^.!/.*\b(ba)?sh\b' -- ':!*.go' ':!*.md')
 
 .PHONY: help
@@ -112,7 +112,7 @@ test-race: build-race ## Run the unit, upgrade, reload and exit tests under the 
 .PHONY: test-vm
 test-vm: ## Run test-e2e on Linux 6.1 and 6.12, under QEMU; ARCH=arm64 chooses that machine
 	GOARCH=$(ARCH) $(MAKE) build $(VM_BIN)/egress-guard-$(RELEASED) BINARY=$(VM_BIN)/egress-guard RELEASED_BINARY=$(VM_BIN)/egress-guard-$(RELEASED)
-	GOARCH=$(ARCH) go test -c -ldflags '-s -w' -o $(VM_BIN)/ ./tests/e2e/...
+	GOARCH=$(ARCH) go test -c -tags vm -ldflags '-s -w' -o $(VM_BIN)/ ./tests/e2e/...
 	ARCH=$(ARCH) tests/vm/suite.sh $(VMFLAGS)
 
 .PHONY: test-kernels

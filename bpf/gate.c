@@ -68,7 +68,7 @@ static __always_inline int on_transmit(struct __sk_buff *skb, __u32 link_header)
 		// A relay's packets may come from its sockets on lo, from a server on lo, from
 		// a socket that has closed, or from the agent, which sends on what it held.
 		if (!c.tp || c.sk->state == BPF_TCP_SYN_SENT || skb->ifindex == LOOPBACK_IFINDEX)
-			relay = find_relay(skb, c.tp, link_header, &p, &sender);
+			relay = find_relay(skb, link_header, &p, &sender);
 		if (!relay)
 			return c.tp && is_diverted(skb, c.sk, c.tp, link_header, &p) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 	} else if (!parse_tcp(skb, link_header, &p)) {
@@ -101,7 +101,7 @@ static __always_inline int on_receive(struct __sk_buff *skb, __u32 link_header)
 	}
 	if (skb->vlan_present)
 		return TC_ACT_UNSPEC; // it comes again, on its VLAN's interface
-	relay = find_relay(skb, NULL, link_header, &p, &sender);
+	relay = find_relay(skb, link_header, &p, &sender);
 	return relay && sender == SENDER_SERVER ? turn(skb, &p, relay, SENDER_SERVER) : TC_ACT_UNSPEC;
 }
 

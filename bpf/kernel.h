@@ -74,7 +74,6 @@ typedef struct {
 
 struct sock_common {
 	atomic64_t skc_cookie;
-	possible_net_t skc_net;
 };
 
 struct sock {
@@ -144,11 +143,6 @@ static __always_inline __u64 give_cookie(struct __sk_buff *skb, struct tcp_sock 
 static __always_inline __u64 cgroup_of_socket(struct tcp_sock *tp)
 {
 	return sock_of(tp)->sk_cgrp_data.cgroup->kn->id;
-}
-
-static __always_inline __u64 netns_of_socket(struct tcp_sock *tp)
-{
-	return sock_of(tp)->__sk_common.skc_net.net->net_cookie;
 }
 
 // Returns the namespace of the packet's device, which is not always its socket's.

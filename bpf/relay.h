@@ -183,8 +183,8 @@ static __always_inline struct relay *follow_hint(__u64 hint, const struct end_ke
 	return relay;
 }
 
-// Finds the relay of a packet whose socket has no flow that tells. tp may be NULL.
-static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tcp_sock *tp, __u32 link_header, struct packet *p, enum sender *sender)
+// Finds the relay of a packet whose socket has no flow that tells.
+static __always_inline struct relay *find_relay(struct __sk_buff *skb, __u32 link_header, struct packet *p, enum sender *sender)
 {
 	const struct globals *g = shared();
 	struct end_key key = {};
@@ -194,7 +194,7 @@ static __always_inline struct relay *find_relay(struct __sk_buff *skb, struct tc
 
 	if (!g || !g->relays || !parse_tcp(skb, link_header, p))
 		return NULL;
-	key.netns = tp && skb->ifindex == LOOPBACK_IFINDEX ? netns_of_socket(tp) : netns_of(skb);
+	key.netns = netns_of(skb);
 	key.tuple = p->tuple;
 	hint = &relay_hints[(p->tuple.sport + p->tuple.dport) % (sizeof(relay_hints) / sizeof(*relay_hints))];
 	if (!(relay = follow_hint(*hint, &key, sender))) {
@@ -217,15 +217,21 @@ static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *
 {
 	struct end_key key;
 	const struct end *end;
+	const struct relay *relay;
 
 	if (sock_of(tp)->sk_mark != untracked_mark || !is_tracked(skb))
 		return false;
 	if (!parse_tcp(skb, link_header, p))
 		return false; // a tunnel has wrapped it, and it is the wrapping that was tracked
-	key = (struct end_key){.netns = netns_of_socket(tp)};
+	key = (struct end_key){.netns = netns_of(skb)};
 	read_dialled(skb, sk, &key.tuple);
 	end = bpf_map_lookup_elem(&ends, &key); // others may use the same mark
-	return end && (end->sender == SENDER_CLIENT || end->sender == SENDER_UPSTREAM);
+	if (!end || (end->sender != SENDER_CLIENT && end->sender != SENDER_UPSTREAM))
+		return false;
+	// A turned packet keeps its socket, and may be tracked on its way out. If the server is not
+	// on lo, the sockets have loopback addresses, so a packet that has left lo has been turned.
+	relay = bpf_map_lookup_elem(&relays, &end->socket);
+	return relay && (skb->ifindex == LOOPBACK_IFINDEX || relay->ifindex == LOOPBACK_IFINDEX);
 }
 
 // The upstream socket has no route or neighbour of its own, so it follows the function's.

@@ -94,6 +94,7 @@ func TestARelayedConnectionOutlivesTheStartOfNAT(t *testing.T) {
 	addChain(t, host, mangleOutput, nftRule{
 		&expr.Immediate{Register: 1, Data: binary.NativeEndian.AppendUint32(nil, 0x4000)},
 		&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1},
+		&expr.Meta{Key: expr.MetaKeyPRIORITY, SourceRegister: true, Register: 1},
 	})
 	// This one sends a local relay's packets out of the namespace.
 	addChain(t, host, natOutput,
