@@ -228,10 +228,9 @@ static __always_inline bool is_diverted(struct __sk_buff *skb, struct bpf_sock *
 	end = bpf_map_lookup_elem(&ends, &key); // others may use the same mark
 	if (!end || (end->sender != SENDER_CLIENT && end->sender != SENDER_UPSTREAM))
 		return false;
-	// A turned packet keeps its socket, and may be tracked on its way out. If the server is not
-	// on lo, the sockets have loopback addresses, so a packet that has left lo has been turned.
+	// A turned packet keeps its socket, and may be tracked on its way to the interface below.
 	relay = bpf_map_lookup_elem(&relays, &end->socket);
-	return relay && (skb->ifindex == LOOPBACK_IFINDEX || relay->ifindex == LOOPBACK_IFINDEX);
+	return !relay || !same_tuple(&p->tuple, &relay->wire);
 }
 
 // The upstream socket has no route or neighbour of its own, so it follows the function's.

@@ -96,11 +96,12 @@ func TestARelayedConnectionOutlivesTheStartOfNAT(t *testing.T) {
 		&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1},
 		&expr.Meta{Key: expr.MetaKeyPRIORITY, SourceRegister: true, Register: 1},
 	})
-	// This one sends a local relay's packets out of the namespace.
+	// These send the relays' IPv4 packets out of the namespace.
+	rig.Check(t, host.Sysctl("ipv4/conf/all/route_localnet", "1"))
 	addChain(t, host, natOutput,
 		slices.Concat(nftToPort(wiretapPort), nftAccept),
 		slices.Concat(nftField(expr.PayloadBaseTransportHeader, 0, nftPort(wiretapPort)), nftAccept),
-		slices.Concat(nftFrom(host.IP), nftNAT(expr.NATTypeDestNAT, w.remote.IP)))
+		nftNAT(expr.NATTypeDestNAT, w.remote.IP))
 	addChain(t, host, natPostrouting, nftNAT(expr.NATTypeSourceNAT, host.IP), nftNAT(expr.NATTypeSourceNAT, host.IP6))
 	var requests []string
 	for i, ends := range pairs {
