@@ -108,6 +108,13 @@ func linkNamed(t *testing.T, host *rig.Host, name string) netlink.Link {
 	return link
 }
 
+func addClsact(t *testing.T, host *rig.Host, link int) {
+	t.Helper()
+	rig.Check(t, host.Netlink.QdiscAdd(&netlink.Clsact{
+		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
+	}))
+}
+
 // addForeignFilter attaches another program's filter to an interface's egress. Like
 // a CNI's, it has the first priority and ends the chain. It returns a function
 // that tells how many packets with the mark the filter has seen.
@@ -130,9 +137,7 @@ func addForeignFilter(t *testing.T, host *rig.Host, name string, mark int32) fun
 	defer program.Close()
 
 	index := linkNamed(t, host, name).Attrs().Index
-	rig.Check(t, host.Netlink.QdiscAdd(&netlink.Clsact{
-		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
-	}))
+	addClsact(t, host, index)
 	rig.Check(t, host.Netlink.FilterAdd(&netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_EGRESS, Handle: 1, Priority: 1, Protocol: unix.ETH_P_ALL},
 		Fd:          program.FD(), Name: "foreign", DirectAction: true,

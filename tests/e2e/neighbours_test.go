@@ -161,9 +161,7 @@ func TestAFilterThatCannotBePassedIsNamed(t *testing.T) {
 	api := node.Remote().Serve(80, nil)
 	node.Policy("a.yaml", rig.Policy("a", "/fn/a", twoEach))
 	eth0 := linkNamed(t, node.Host, "eth0").Attrs().Index
-	rig.Check(t, node.Netlink.QdiscAdd(&netlink.Clsact{
-		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
-	}))
+	addClsact(t, node.Host, eth0)
 	rig.Check(t, node.Netlink.FilterAdd(&netlink.U32{
 		FilterAttrs: netlink.FilterAttrs{LinkIndex: eth0, Parent: netlink.HANDLE_MIN_EGRESS, Priority: 1, Protocol: unix.ETH_P_ALL},
 		ClassId:     1,

@@ -95,9 +95,7 @@ func wantRelayed(t *testing.T, f *rig.Function, to netip.Prefix, listener net.Li
 func addTrackingFilter(t *testing.T, host *rig.Host, link int) {
 	t.Helper()
 	const priority, ctParameters, ctAction, commit = 10, 1, 3, 1 // the last three are from linux/tc_act/tc_ct.h
-	rig.Check(t, host.Netlink.QdiscAdd(&netlink.Clsact{
-		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)},
-	}))
+	addClsact(t, host, link)
 	options := nl.NewRtAttr(nl.TCA_OPTIONS, nil)
 	action := options.AddRtAttr(nl.TCA_MATCHALL_ACT, nil).AddRtAttr(1, nil)
 	action.AddRtAttr(nl.TCA_ACT_KIND, nl.ZeroTerminated("ct"))
